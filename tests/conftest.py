@@ -60,14 +60,14 @@ def odd_run(tmp_path_factory):
     """Thirty items, some with awkward ids, the last most popular; 50 clicks; random weights."""
     import keras
 
-    from dsan_tf.model.terms import NeighbourTerm, TrendTerm
+    from dsan_tf.model.terms import CompanionTerm, TrendTerm
     from tests.helpers import ODD_IDS
 
     ids = (*ODD_IDS, *"abcdefghijklmnopqrst")
     keras.utils.set_random_seed(0)
     model = dsan_tf.DSAN(len(ids), width=16, position_width=8, max_length=50)
     random = np.random.default_rng(0)
-    trends, neighbours = model.term(TrendTerm).trends, model.term(NeighbourTerm).table
+    trends, neighbours = model.term(TrendTerm).trends, model.term(CompanionTerm).table
     for weight in [*model.trainable_weights, trends]:  # or some terms would stay at zero
         weight.assign(weight.numpy() + random.normal(0, 0.2, weight.shape))
     table = np.zeros(neighbours.shape)

@@ -25,6 +25,7 @@ def _run_with_terms(fields: Fields, folder: Path) -> Fields:
     """Events and a second stage start out with no effect, so a run that was calibrated can have
     them from its next training on. runs/version_1.py reads the weights.
     """
+    fields["settings"]["model"] |= {"attention_width": None, "companions": 0}
     if not fields["settings"]["calibrate"] or not fields["settings"]["model"]["repeat_term"]:
         fields["settings"]["model"] |= {"events": False, "shortlist": 0}
     return fields

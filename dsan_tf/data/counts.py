@@ -18,8 +18,9 @@ from dsan_tf.data.sessions import UNKNOWN, Sessions
 NOT_SEEN = np.iinfo(np.int64).min
 SPEEDS = 4
 PAIR_STRIDE = 2**24  # a pair's key is its lower row times this, plus its higher row
+NEAR, TOGETHER = 1, 4  # two of the kinds of `PairCounts`
 _SLOW_SHARES, _FASTEST_SHARE, _FEWEST_CLICKS = (1 / 4, 1 / 24), 1 / 900, 200
-_NEAR, _WINDOW = 10, 20  # steps; clicks further apart than the window are not a pair
+_NEAR_STEPS, _WINDOW = 10, 20  # steps; clicks further apart than the window are not a pair
 _MAX_PAIRS = 4_000_000
 
 
@@ -35,6 +36,7 @@ class ItemStats:
     clicks: np.ndarray  # [items]
     visits: np.ndarray  # [items], the sessions that clicked it, so that no one session sets a trend
     recent_visits: np.ndarray  # [items, SPEEDS], faded
+    recent_follows: np.ndarray  # likewise, of the visits that followed another click
     roles: np.ndarray  # [items, ROLES], its events of each role
     idle: np.ndarray  # [items], the clicks on others since its last
     learned_clicks: np.ndarray  # [items], those that the network has been trained on
@@ -42,7 +44,7 @@ class ItemStats:
 
     @classmethod
     def empty(cls, num_items: int) -> Self:
-        shapes = ((), (), (SPEEDS,), (len(ROLES),), (), ())
+        shapes = ((), (), (SPEEDS,), (SPEEDS,), (len(ROLES),), (), ())
         clicks, *others = (np.zeros((num_items, *shape)) for shape in shapes)
         return cls(clicks.astype(np.int64), *others, np.full(num_items, NOT_SEEN))  # type: ignore
 
@@ -64,11 +66,14 @@ class ItemStats:
 
     def add(self, sessions: Sessions, new: np.ndarray, spans: np.ndarray) -> Self:
         size, items, roles = len(self.clicks), sessions.items, sessions.roles
-        ages, clicks = new.sum() - np.cumsum(new), _are_clicks(sessions)
-        _, visits = np.unique((sessions.owners * size + items)[clicks], return_index=True)
-        visits, counted = np.flatnonzero(clicks)[visits], clicks & new
-        visits = visits[new[visits]]
-        recent = [np.bincount(items[visits], np.exp(-ages[visits] / s), size) for s in spans]
+        ages, counted = new.sum() - np.cumsum(new), _are_clicks(sessions) & new
+        visits = np.flatnonzero(_are_visits(sessions) & new)
+        follows = np.setdiff1d(visits, sessions.starts, assume_unique=True)
+
+        def faded(old: np.ndarray, places: np.ndarray) -> np.ndarray:
+            recent = [np.bincount(items[places], np.exp(-ages[places] / s), size) for s in spans]
+            return old * np.exp(-new.sum() / spans) + np.stack(recent, axis=1)
+
         typed = new & (items != UNKNOWN) & (roles > 0)
         cells = items[typed] * len(ROLES) + roles[typed] - 1
         idle, last_seen = self.idle + new.sum(), self.last_seen.copy()
@@ -77,7 +82,8 @@ class ItemStats:
         return type(self)(
             self.clicks + np.bincount(items[counted], minlength=size),
             self.visits + np.bincount(items[visits], minlength=size),
-            self.recent_visits * np.exp(-new.sum() / spans) + np.stack(recent, axis=1),
+            faded(self.recent_visits, visits),
+            faded(self.recent_follows, follows),
             self.roles + np.bincount(cells, minlength=self.roles.size).reshape(size, -1),
             idle,
             self.learned_clicks,
@@ -110,17 +116,18 @@ class ItemStats:
 class PairCounts:
     """How often one item was clicked after another, for a bounded number of pairs.
 
-    The four counts are: directly after; n steps after and near, which counts 1 / n; anywhere in
-    the window, faded slowly; and the second again, faded fast. Each pair has them from its lower
-    row to its higher, and then the other way.
+    The five counts are: directly after; n steps after and near, which counts 1 / n; anywhere in
+    the window, faded slowly; the second again, faded fast; and once for each session, over the
+    root of the items that it had by then. Each pair has them from its lower row to its higher,
+    and then the other way.
     """
 
     keys: np.ndarray  # int64 [pairs], ascending
-    counts: np.ndarray  # float32 [pairs, 2, 4]
+    counts: np.ndarray  # float32 [pairs, 2, 5]
 
     @classmethod
     def empty(cls) -> Self:
-        return cls(np.zeros(0, np.int64), np.zeros((0, 2, 4), np.float32))
+        return cls(np.zeros(0, np.int64), np.zeros((0, 2, 5), np.float32))
 
     def add(self, sessions: Sessions, new: np.ndarray, spans: np.ndarray) -> Self:
         items, owners = np.where(_are_clicks(sessions), sessions.items, UNKNOWN), sessions.owners
@@ -134,16 +141,20 @@ class PairCounts:
         keys, pairs = np.unique(_keys(first, second), return_inverse=True)
         cells, spans = 2 * pairs + (first > second), spans[[0, 2]]
         faded = np.exp((np.cumsum(new) - new.sum()) / spans[:, None])
-        near = (steps <= _NEAR) / steps
-        amounts = (steps == 1, near, faded[0, places], near * faded[1, places])
+        near = (steps <= _NEAR_STEPS) / steps
+        visits = _are_visits(sessions)
+        so_far = np.cumsum(visits)
+        so_far -= np.append(0, so_far)[sessions.starts][owners]
+        once = (visits[places] & visits[places - steps]) / np.sqrt(so_far[places])
+        amounts = (steps == 1, near, faded[0, places], near * faded[1, places], once)
         counts = np.stack([np.bincount(cells, amount, 2 * len(keys)) for amount in amounts], 1)
 
-        old = self.counts * np.append([1, 1], np.exp(-new.sum() / spans)).astype(np.float32)
+        old = self.counts * np.array([1, 1, *np.exp(-new.sum() / spans), 1], np.float32)
         merged = np.concatenate([self.keys, keys])
         merged.sort(kind="stable")  # which only has to merge the two runs
         merged = merged[np.diff(merged, prepend=-1) > 0]
-        total = np.zeros((len(merged), 2, 4), np.float32)
-        total[np.searchsorted(merged, keys)] = counts.reshape(-1, 2, 4)
+        total = np.zeros((len(merged), 2, 5), np.float32)
+        total[np.searchsorted(merged, keys)] = counts.reshape(-1, 2, 5)
         total[np.searchsorted(merged, self.keys)] += old
         return type(self)(merged, total).strongest(_MAX_PAIRS)
 
@@ -155,10 +166,10 @@ class PairCounts:
         kept = np.sort(np.argpartition(-strength, most)[:most])
         return type(self)(self.keys[kept], self.counts[kept])
 
-    def matrix(self, num_items: int, backward: float) -> sparse.csr_array:
-        """[items, items]: the steps-after count, plus `backward` times the steps-before count."""
+    def matrix(self, num_items: int, backward: float, kind: int = NEAR) -> sparse.csr_array:
+        """[items, items]: one kind of count after an item, plus `backward` times that before it."""
         low, high = np.divmod(self.keys, PAIR_STRIDE)
-        up, down = self.counts[:, 0, 1], self.counts[:, 1, 1]
+        up, down = self.counts[:, :, kind].T
         starts, shape = np.searchsorted(low, np.arange(num_items + 1)), (num_items, num_items)
         upper = sparse.csr_array((up + backward * down, high, starts), shape)
         return upper + sparse.csr_array((down + backward * up, high, starts), shape).T
@@ -202,6 +213,14 @@ class Counts:
 
 def _are_clicks(sessions: Sessions) -> np.ndarray:
     return (sessions.items != UNKNOWN) & (sessions.roles != UNDO)
+
+
+def _are_visits(sessions: Sessions) -> np.ndarray:
+    """Each session's first click on each item: bool [clicks]."""
+    places, visits = np.flatnonzero(_are_clicks(sessions)), np.zeros(len(sessions.items), bool)
+    keys = sessions.owners[places].astype(np.int64) * PAIR_STRIDE + sessions.items[places]
+    visits[places[np.unique(keys, return_index=True)[1]]] = True
+    return visits
 
 
 def _keys(first: np.ndarray, second: np.ndarray) -> np.ndarray:

@@ -7,7 +7,7 @@ from keras import ops
 
 from dsan_tf.model.entmax import Tensor, check_alpha, entmax
 from dsan_tf.model.layout import Layout
-from dsan_tf.model.ops import BankDropout, Shape, dense, look_up, serializable, unit
+from dsan_tf.model.ops import BankDropout, Shape, dense, look_up, serializable
 
 # Cosines differ by tenths, so their learned weight needs a lever to move scores in one short run.
 _AGREEMENT_GAIN = 4.0
@@ -184,4 +184,9 @@ class TargetAttention(_EntmaxAttention):
 def _agreement(inputs: Tensor, layout: Layout) -> Tensor:
     """Each click's cosine with the sum of its session's other clicks: [rows, slots]."""
     total = layout.pool(ops.cast(layout.own_clicks, inputs.dtype), inputs)
-    return ops.sum(unit(inputs) * unit(layout.spread(total) - inputs), axis=-1)
+    # Expanded into dot products, which pass over the grid twice and not six times.
+    own, with_total = (ops.sum(inputs * other, axis=-1) for other in (inputs, layout.spread(total)))
+    others = (
+        layout.spread(ops.sum(total * total, -1, keepdims=True))[:, :, 0] - 2 * with_total + own
+    )
+    return (with_total - own) * ops.rsqrt(own * ops.maximum(others, 1e-4 * own) + 1e-12)

@@ -50,17 +50,24 @@ class DSAN(SessionModel):
             biased_positions, design.agreement, entmax=entmax, **policy
         )
         width = design.width + design.position_width
-        for layer in (self.embedding, self.self_attention, self.target_attention):
-            layer.build((None, None, width))
-        self.combine = dense(self, "combine", 2 * width, design.width, activation="selu")
+        inner = design.attention_width or width
+        self.embedding.build()
+        # Weighing a few clicks takes far fewer features than telling all items apart.
+        self.narrow = (
+            dense(self, "narrow", width, inner, use_bias=False) if inner != width else None
+        )
+        for layer in (self.self_attention, self.target_attention):
+            layer.build((None, None, inner))
+        self.combine = dense(self, "combine", inner + width, design.width, activation="selu")
         self.dropout = BankDropout(design.dropout, **policy)
-        return width, design.position_width
+        return inner, design.position_width
 
     def run_encoder(
         self, vectors: Tensor, events: Tensor, counts: Tensor, layout: Layout, training: bool
     ) -> Encoded:
         inputs = self.embedding.embed(vectors, counts, layout, training, events)
-        encoded = self.self_attention.attend(inputs, layout, training)
+        narrowed = self.narrow(inputs) if self.narrow else inputs
+        encoded = self.self_attention.attend(narrowed, layout, training)
         pooled = self.target_attention.attend(encoded.output, inputs, layout)
         target = layout.target(encoded.output)
 

@@ -12,43 +12,37 @@ from dsan_tf.data.counts import PairCounts
 _OWN_SHARE = 0.1  # keeps an item with no neighbours in place
 
 
-def cluster_vectors(
-    vectors: np.ndarray, pairs: PairCounts, seen: np.ndarray, rounds: int
-) -> np.ndarray:
-    """Draw the `seen` of some random vectors [items, width] towards their neighbours.
-
-    Returns unit vectors.
-    """
-    neighbours, placed = neighbour_shares(pairs, len(vectors)), unit_rows(vectors)
-    neighbours, vectors = neighbours[seen][:, seen], placed[seen]
+def cluster_vectors(vectors: np.ndarray, pairs: PairCounts, seen: np.ndarray, rounds: int) -> None:
+    """Draw the `seen` of some random unit vectors [items, width] towards their neighbours."""
+    links = neighbour_shares(pairs, len(vectors))[seen][:, seen]
+    links += sparse.diags_array(np.full(seen.sum(), _OWN_SHARE, np.float32))
+    moving = vectors[seen]
     for _ in range(rounds):
-        vectors = unit_rows(neighbours @ vectors + _OWN_SHARE * vectors)
+        normalise(moving := links @ moving)
         # Whitening stops all items from drifting to one point.
-        vectors -= vectors.mean(axis=0)
-        variances, axes = np.linalg.eigh(vectors.T @ vectors)
-        vectors = unit_rows(
-            vectors @ (axes / np.sqrt(np.maximum(variances, 1e-4 * variances[-1] + 1e-9)))
-        )
-    placed[seen] = vectors
-    return placed
+        moving -= moving.mean(axis=0)
+        variances, axes = np.linalg.eigh(moving.T @ moving)
+        axes /= np.sqrt(np.maximum(variances, 1e-4 * variances[-1] + 1e-9))
+        normalise(moving := moving @ axes)
+    vectors[seen] = moving
 
 
-def place_new_items(vectors: np.ndarray, new: np.ndarray, pairs: PairCounts) -> np.ndarray:
-    """Point the `new` [items] of `vectors` [items, width] at their learned neighbours."""
-    neighbours = neighbour_shares(pairs, len(vectors))[np.flatnonzero(new)]
-    directions = unit_rows(vectors)
+def place_new_items(directions: np.ndarray, new: np.ndarray, pairs: PairCounts) -> None:
+    """Point the `new` [items] of unit vectors [items, width] at their learned neighbours."""
+    neighbours = neighbour_shares(pairs, len(directions))[np.flatnonzero(new)]
     own, directions[new] = directions[new], 0
     for _ in range(2):  # the second round reaches items whose neighbours are all new
-        directions[new] = unit_rows(neighbours @ directions + _OWN_SHARE * own)
-    placed = vectors.copy()
-    placed[new] = directions[new] * np.linalg.norm(vectors[new], axis=1, keepdims=True)
-    return placed
+        directions[new] = normalise(neighbours @ directions + _OWN_SHARE * own)
 
 
-def follow_pairs(vectors: np.ndarray, before: PairCounts, after: PairCounts) -> np.ndarray:
-    """How far unit vectors [items, width] would have started elsewhere, had `after` been known."""
-    old, new = (neighbour_shares(pairs, len(vectors)) @ vectors for pairs in (before, after))
-    return np.where(old.any(axis=1, keepdims=True), unit_rows(new) - unit_rows(old), 0)
+def follow_pairs(
+    directions: np.ndarray, items: np.ndarray, before: PairCounts, after: PairCounts
+) -> np.ndarray:
+    """How far some `items` of unit vectors [all items, width] would have started elsewhere, had
+    `after` been known: [items, width].
+    """
+    old, new = (neighbour_shares(p, len(directions))[items] @ directions for p in (before, after))
+    return np.where(old.any(axis=1, keepdims=True), normalise(new) - normalise(old), 0)
 
 
 def token_means(matrix: sparse.csr_array, vectors: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -64,5 +58,7 @@ def neighbour_shares(pairs: PairCounts, num_items: int) -> sparse.csr_array:
     return (links / (links.sum(axis=1)[:, None] + 1e-9)).astype(np.float32).tocsr()
 
 
-def unit_rows(vectors: np.ndarray) -> np.ndarray:
-    return vectors / (np.linalg.norm(vectors, axis=1, keepdims=True) + 1e-9)
+def normalise(vectors: np.ndarray) -> np.ndarray:
+    """Scale each row to length one. It works in place, since a table may take gigabytes."""
+    vectors /= np.sqrt(np.einsum("nd,nd->n", vectors, vectors))[:, None] + 1e-9
+    return vectors

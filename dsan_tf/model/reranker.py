@@ -7,7 +7,7 @@ import numpy as np
 from keras import ops
 
 from dsan_tf.core.columns import EVENT, GOALS, ROLES, SECONDS_AGO, role_of
-from dsan_tf.data.counts import PAIR_STRIDE, Counts
+from dsan_tf.data.counts import PAIR_STRIDE, TOGETHER, Counts
 from dsan_tf.model.encoding import Encoding, ItemValues
 from dsan_tf.model.entmax import Tensor
 from dsan_tf.model.ops import Float32Layer, Table, gather, look_up, take_rows
@@ -76,6 +76,7 @@ class ItemFeatures(Features):
             np.log((items.clicks + 1) / (items.visits + 1)),
             np.log(np.minimum(items.idle, 4 * counts.spans[0]) + counts.spans[-1] / 10),
             np.log(items.recent_visits / usual + 0.05),
+            np.log((items.recent_follows + 0.5) / (items.recent_visits + 1)),
             items.trends[:, :2],
             roles * items.roles.any(),
         ]
@@ -144,7 +145,8 @@ class PairFeatures(Features):
         room = room if self.keys.values is None else self.keys.values.shape[0]
         pairs = counts.pairs.strongest(room - 1)
         keys, values = np.full(room, np.iinfo(np.int64).max), np.zeros((room, 2, 4), np.float16)
-        keys[: len(pairs.keys)], values[: len(pairs.keys)] = pairs.keys, np.log1p(8 * pairs.counts)
+        keys[: len(pairs.keys)] = pairs.keys
+        values[: len(pairs.keys)] = np.log1p(8 * pairs.counts[:, :, :TOGETHER])
         self.keys.assign(keys)
         self.counts.assign(values.reshape(-1, 4))  # the last rows, of zeros, are for no pair
 

@@ -25,7 +25,7 @@ from dsan_tf.model.reranker import (
     Shortlist,
 )
 from dsan_tf.model.settings import PRESETS, USUAL_SCALE, Architecture, Settings
-from dsan_tf.model.terms import NeighbourTerm, RepeatTerm, SeenTerm, Term, TrendTerm
+from dsan_tf.model.terms import CompanionTerm, NeighbourTerm, RepeatTerm, SeenTerm, Term, TrendTerm
 from dsan_tf.model.tower import ItemTower
 from dsan_tf.model.trainer import ITEM_VECTORS, Trainer
 
@@ -80,6 +80,7 @@ class Scorer(Trainer):
             *([RepeatTerm(design.max_length)] if design.repeat_term else []),
             SeenTerm(),
             *([NeighbourTerm(design.neighbours)] if design.neighbours else []),
+            *([CompanionTerm(design.companions)] if design.companions else []),
             TrendTerm(),
             *([ColdStartTerm()] if design.catalog else []),
             *terms,
@@ -95,7 +96,7 @@ class Scorer(Trainer):
         self.build()
 
     def term(self, kind: type[AnyTerm]) -> AnyTerm:
-        return next(term for term in self.terms if isinstance(term, kind))
+        return next(term for term in self.terms if type(term) is kind)
 
     @property
     def architecture(self) -> Architecture:

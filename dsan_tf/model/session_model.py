@@ -15,11 +15,9 @@ from dsan_tf.data.catalog import Catalog
 from dsan_tf.data.counts import Counts, fading_spans
 from dsan_tf.data.prepared import PreparedData
 from dsan_tf.model.catalog import CatalogFeatures, ColdStartTerm
-from dsan_tf.model.initializers import cluster_vectors, place_new_items
+from dsan_tf.model.initializers import cluster_vectors, normalise, place_new_items
 from dsan_tf.model.ops import Table, serializable
-from dsan_tf.model.reranker import (
-    ItemFeatures,
-)
+from dsan_tf.model.reranker import ItemFeatures
 from dsan_tf.model.scorer import Scorer
 from dsan_tf.model.settings import USUAL_SCALE, Settings
 from dsan_tf.model.terms import TrendTerm
@@ -64,10 +62,12 @@ class SessionModel(Scorer):
         self.reranker.reads_events = self.architecture.events and bool(data.manifest.columns)
         self.event_types = MappingProxyType(data.manifest.event_types)
         self.origins |= {(data.folder.absolute(), split) for split in ("train", "validation")}
+        directions = normalise(self.tower.ids.numpy())
         if rounds := self.settings.clustering_rounds:
-            vectors = self.tower.ids.numpy()
-            self.tower.ids.assign(cluster_vectors(vectors, counts.pairs, counts.items.seen, rounds))
-        self._set_catalog(data.catalog, self, counts, self.tower.ids.numpy())
+            cluster_vectors(directions, counts.pairs, counts.items.seen, rounds)
+            self.tower.ids.assign(directions)
+        self._set_catalog(data.catalog, self, counts, directions)
+        del directions
         self.set_counts(counts)
         self.set_calibration({})
         if self.architecture.scale is None:
@@ -77,7 +77,7 @@ class SessionModel(Scorer):
             self.settings = override(self.settings, {"model": {"scale": self.head.scale}})
 
     def _set_catalog(
-        self, catalog: Catalog | None, like: Self, counts: Counts | None, vectors: np.ndarray
+        self, catalog: Catalog | None, like: Self, counts: Counts | None, directions: np.ndarray
     ) -> None:
         """Read the columns that `like` reads; with `counts`, any others that they bear out too."""
         self.catalog, columns = catalog, self.tower.columns
@@ -86,7 +86,7 @@ class SessionModel(Scorer):
         if counts is None:
             columns.copy(catalog, like.tower.columns)
         else:
-            columns.adapt(catalog, counts, vectors, like.tower.columns)
+            columns.adapt(catalog, counts, directions, like.tower.columns)
             self.tower.set_clicks(counts.items.known_clicks)  # it may be read before `set_counts`
         for features in self.reranker.features:
             if isinstance(features, CatalogFeatures) and self.reranker.size:
@@ -107,8 +107,10 @@ class SessionModel(Scorer):
         self.counts = counts
         self.tower.set_clicks(counts.items.known_clicks)
         if self.settings.clustering_rounds and new.any():
-            placed = place_new_items(np.array(self.tower.all_vectors()), new, counts.pairs)
-            self.tower.ids.assign(np.where(new[:, None], placed, self.tower.ids.numpy()))
+            rows, directions = np.flatnonzero(new), self.tower.directions()
+            place_new_items(directions, new, counts.pairs)
+            lengths = np.linalg.norm(self.tower(rows), axis=1, keepdims=True)
+            self.tower.set_rows(rows, directions[rows] * lengths)
         self.place_unclicked()
         self.servable.assign(servable := counts.items.seen | self.listed)
         if self.listed.any():
@@ -163,8 +165,9 @@ class SessionModel(Scorer):
         for weight, old in zip(model.trainable_weights, learned, strict=True):
             weight.assign(merge_rows(weight, old, rows) if weight.name == ROWS else old)
         if catalog is not None:
-            vectors = merge_rows(np.zeros(model.tower.ids.shape), self.tower.all_vectors(), rows)
-            model._set_catalog(catalog, self, counts, vectors)
+            blank = np.zeros(model.tower.ids.shape, np.float32)
+            directions = merge_rows(blank, self.tower.directions(), rows)
+            model._set_catalog(catalog, self, counts, directions)
         elif self.tower.columns.used:
             raise DsanError("This model was trained with a catalogue, and cannot do without one.")
         model.reranker.set_fit(None)

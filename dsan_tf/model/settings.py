@@ -26,6 +26,7 @@ class Architecture(BaseModel):
 
     width: PositiveInt = 100
     position_width: PositiveInt = 28
+    attention_width: PositiveInt | None = 32
     max_length: int = Field(20, ge=1, le=1000)
     scale: Scale | None = None  # w_k: USUAL_SCALE, until `adapt` sets it from the data
     alpha: Alpha | None = None
@@ -41,7 +42,8 @@ class Architecture(BaseModel):
     agreement: bool = True
     repeat_term: bool = True
     direct_path: bool = True
-    neighbours: int = Field(32, ge=0, le=256)
+    neighbours: int = Field(0, ge=0, le=256)
+    companions: int = Field(32, ge=0, le=256)
     events: bool = True
     catalog: bool = True
     shortlist: int = Field(64, ge=0, le=512)
@@ -79,6 +81,7 @@ class Settings(BaseModel):
 
 PAPER = Architecture(
     position_width=100,
+    attention_width=None,
     max_length=284,
     scale=PAPER_SCALE,
     min_alpha=1.0,
@@ -92,7 +95,7 @@ PAPER = Architecture(
     agreement=False,
     repeat_term=False,
     direct_path=False,
-    neighbours=0,
+    companions=0,
     events=False,
     catalog=False,
     shortlist=0,

@@ -6,12 +6,13 @@ from typing import Any, ClassVar
 import keras
 import numpy as np
 from keras import ops
+from scipy import sparse
 
 from dsan_tf.data.cooccurrence import keep_largest
-from dsan_tf.data.counts import Counts
+from dsan_tf.data.counts import TOGETHER, Counts
 from dsan_tf.data.sessions import counting_within
 from dsan_tf.model.embedding import MAX_COUNT
-from dsan_tf.model.encoding import Encoding, ItemValues
+from dsan_tf.model.encoding import Clicks, Encoding, ItemValues
 from dsan_tf.model.entmax import Tensor
 from dsan_tf.model.layout import Layout
 from dsan_tf.model.ops import Float32Layer, Shape, dense, gather, look_up, serializable, take_rows
@@ -122,13 +123,21 @@ class NeighbourTerm(Term):
         shape = (num_items, 2, self.neighbours)
         self.table = self.add_weight(shape, "zeros", trainable=False, name="table")
 
-    def adapt(self, counts: Counts) -> None:
+    def shares(self, counts: Counts) -> sparse.csr_array:
+        """[items, items], each from 0 to 1."""
         near = counts.pairs.matrix(self.table.shape[0], self._BACKWARD)
-        best, totals = keep_largest(near, self.neighbours), near.sum(axis=1) + self._PRIOR_COUNT
+        return (near / (near.sum(axis=1) + self._PRIOR_COUNT)[:, None]).tocsr()
+
+    def click_weights(self, clicks: Clicks) -> Tensor:
+        """[sessions, slots], summing to one."""
+        return clicks.attention
+
+    def adapt(self, counts: Counts) -> None:
+        best = keep_largest(self.shares(counts), self.neighbours)
         sizes = np.diff(best.indptr)
         rows, places = np.repeat(np.arange(len(sizes)), sizes), counting_within(sizes)
         table = np.zeros(self.table.shape, np.float32)
-        table[rows, 0, places], table[rows, 1, places] = best.indices, best.data / totals[rows]
+        table[rows, 0, places], table[rows, 1, places] = best.indices, best.data
         self.table.assign(table)
 
     def of_session(self, encoding: Encoding, layout: Layout) -> ItemValues:
@@ -136,7 +145,7 @@ class NeighbourTerm(Term):
         found = look_up(self.table, clicks.items)  # [sessions, slots, 2, neighbours]
         flat = (-1, ops.shape(clicks.items)[1] * self.neighbours)
         items = ops.cast(ops.reshape(found[:, :, 0], flat), "int32")
-        evidence = ops.reshape(found[:, :, 1] * clicks.attention[:, :, None], flat)
+        evidence = ops.reshape(found[:, :, 1] * self.click_weights(clicks)[:, :, None], flat)
         # Evidence never sums past one, so a total below -1/2 marks a clicked item.
         items = ops.concatenate([items, clicks.distinct], axis=1)
         evidence = ops.concatenate([evidence, ops.where(clicks.distinct >= 0, -2.0, 0.0)], axis=1)
@@ -144,6 +153,24 @@ class NeighbourTerm(Term):
         logs = ops.log1p(ops.maximum(totals, 0) / self._FAINT)
         values = ops.where(totals < -0.5, self.CLICKED, logs)
         return ItemValues(ops.where(values > 0, items, -1), values[:, :, None])
+
+
+@serializable
+class CompanionTerm(NeighbourTerm):
+    """Favours the items that shared sessions with all of this one's, in whatever order."""
+
+    parts: ClassVar = {"companions": 0.5}
+    _DECAY = 0.95  # of an item's weight, with each step back
+
+    def shares(self, counts: Counts) -> sparse.csr_array:
+        together = counts.pairs.matrix(self.table.shape[0], 1, TOGETHER)
+        norms = np.sqrt(counts.items.visits + self._PRIOR_COUNT)
+        return (together / norms[:, None] / norms).tocsr()  # a cosine
+
+    def click_weights(self, clicks: Clicks) -> Tensor:
+        decayed = self._DECAY ** ops.cast(clicks.distance, "float32")
+        weights = ops.where(clicks.distinct >= 0, decayed, 0.0)
+        return weights / (ops.sum(weights, axis=1, keepdims=True) + 1e-9)
 
 
 def _sum_by_item(items: Tensor, amounts: Tensor) -> tuple[Tensor, Tensor]:

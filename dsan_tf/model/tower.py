@@ -13,7 +13,7 @@ from dsan_tf.data.counts import Counts
 from dsan_tf.data.item_tokens import TokenColumn, choose_columns, read_columns, write_columns
 from dsan_tf.data.sessions import counting_within
 from dsan_tf.model.entmax import Tensor
-from dsan_tf.model.initializers import neighbour_shares, token_means, unit_rows
+from dsan_tf.model.initializers import neighbour_shares, normalise, token_means
 from dsan_tf.model.ops import Float32Layer, Table, add_vectors, gather, look_up, serializable
 
 ROWS = "item_rows"  # the name of a table with a row an item, of which a step moves only a few
@@ -34,9 +34,9 @@ class ColumnEmbedding(Float32Layer):
         self.built = True
 
     def adapt(
-        self, catalog: Catalog, counts: Counts, vectors: np.ndarray, previous: "ColumnEmbedding"
+        self, catalog: Catalog, counts: Counts, directions: np.ndarray, previous: "ColumnEmbedding"
     ) -> None:
-        """Choose the columns, and start each new token near the `vectors` of its items."""
+        """Choose the columns, and start each new token near the `directions` of its items."""
         clicks, learned = counts.items.clicks, previous.rows_by_column()
         links = neighbour_shares(counts.pairs, len(clicks)) * _certainty(clicks)[:, None]
         kept = [column for column in previous.used if len(column.tokens(catalog).items)]
@@ -46,7 +46,7 @@ class ColumnEmbedding(Float32Layer):
         self.describe(catalog)
         start = []
         for column, matrix, share in zip(self.used, self.matrices(), self._shares(), strict=True):
-            rows = token_means(matrix, unit_rows(vectors), _certainty(clicks)).astype(np.float32)
+            rows = token_means(matrix, directions, _certainty(clicks)).astype(np.float32)
             length = np.linalg.norm(matrix[clicks > 0] @ rows, axis=1).mean()
             rows *= np.sqrt(column.agreement * share) / (length + 1e-9)
             old = learned[column.name] if column.name in {c.name for c in kept} else rows[:0]
@@ -150,6 +150,17 @@ class ItemTower(Float32Layer):
         """[items, width]."""
         return self._compose(ops.convert_to_tensor)
 
+    def directions(self) -> np.ndarray:
+        """A copy of all vectors, at length one: [items, width]."""
+        return normalise(np.array(self.all_vectors()))
+
+    def own_rows(self, items: np.ndarray) -> np.ndarray:
+        """[items] -> [items, width]."""
+        return np.asarray(gather(self.ids, items))
+
+    def set_rows(self, items: np.ndarray, rows: np.ndarray) -> None:
+        self.ids.assign(ops.scatter_update(self.ids, items[:, None], rows.astype(np.float32)))
+
     def _compose(self, read: Any) -> Tensor:
         if not self.columns.used:
             return read(self.ids)
@@ -177,22 +188,15 @@ class ItemTower(Float32Layer):
         """
         if not len(cold := np.flatnonzero(clicks == 0)):
             return
-        vectors, ids = self.ids.numpy(), self.ids.numpy()
-        matrices = self.columns.matrices() if self.columns.used else []
-        described = np.zeros_like(vectors)
-        for matrix, rows in zip(matrices, self.columns.rows_by_column().values(), strict=True):
-            described += matrix @ rows
-        if matrices:
-            own, others = self.blend.values.numpy().T[:, :, None]
-            vectors = own * vectors + others * described
-        vectors = unit_rows(vectors)
+        vectors, matrices = self.directions(), self.columns.matrices() if self.columns.used else []
         # Failing all else it is like the average click, and so is followed by what is popular.
         guess = np.tile(1e-3 * clicks @ vectors / max(clicks.sum(), 1), (len(cold), 1))
-        for matrix in matrices:
+        described = np.zeros_like(guess)
+        for matrix, rows in zip(matrices, self.columns.rows_by_column().values(), strict=True):
             guess += matrix[cold] @ token_means(matrix, vectors, _certainty(clicks))
-        lengths = np.linalg.norm(described[cold], axis=1, keepdims=True)
-        ids[cold] = unit_rows(guess) * np.maximum(lengths, 1)
-        self.ids.assign(ids)
+            described += matrix[cold] @ rows
+        lengths = np.linalg.norm(described, axis=1, keepdims=True)
+        self.set_rows(cold, normalise(guess) * np.maximum(lengths, 1))
 
 
 def _certainty(clicks: np.ndarray) -> np.ndarray:

@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 from scipy import sparse
 
+from dsan_tf.model.initializers import normalise
 from dsan_tf.model.session_model import SessionModel
 from dsan_tf.retrieval.ops import NEVER, TableReader, is_served, padded, padded_size, top_k
 
@@ -89,7 +90,7 @@ class ApproximateIndex:
             "cluster_items": items.astype(np.int32),
             "cluster_starts": starts,
             "item_places": places,
-            "centroids": np.vstack([_unit(sums[:, :-2]).T, 0 * counts, bias], dtype=np.float32),
+            "centroids": np.vstack([normalise(sums[:, :-2]).T, 0 * counts, bias], dtype=np.float32),
         }
 
     def rows(self, items: tf.Tensor) -> tf.Tensor:
@@ -154,10 +155,6 @@ def _read_items(
     return found
 
 
-def _unit(vectors: np.ndarray) -> np.ndarray:
-    return vectors / (np.linalg.norm(vectors, axis=1, keepdims=True) + 1e-12)
-
-
 def _nearest(vectors: np.ndarray, items: np.ndarray, centroids: np.ndarray) -> np.ndarray:
     chunks = np.array_split(items, 1 + len(items) * len(centroids) // (_CHUNK * _BRANCHES))
     return np.concatenate([(vectors[chunk] @ centroids.T).argmax(axis=1) for chunk in chunks])
@@ -181,7 +178,7 @@ def _cluster(model: SessionModel) -> np.ndarray:
         centroids = sample[:parts]
         for _ in range(_ROUNDS):
             members = np.eye(parts, dtype=np.float32)[(sample @ centroids.T).argmax(axis=1)]
-            centroids = _unit(members.T @ sample + 1e-3 * centroids)
+            centroids = normalise(members.T @ sample + 1e-3 * centroids)
         nearest = _nearest(vectors, items, centroids)
         if np.ptp(nearest) == 0:  # they are all alike
             nearest = np.arange(len(items)) % parts

@@ -137,7 +137,8 @@ class Calibration:
             most = np.clip(_PAIRS_IN_ALL_PERIODS // (len(counts.pairs.keys) + 1), 2, _MAX_PERIODS)
             elapsed = sessions.times - sessions.times.min()
             periods = elapsed // max(self.interval_seconds * 1000, (elapsed.max() + 1) / most)
-        vectors, servable = model.tower.ids.numpy(), model.servable.numpy()
+        unlearned = np.flatnonzero(counts.items.learned_clicks == 0)  # which later counts place
+        rows, servable = model.tower.own_rows(unlearned), model.servable.numpy()
         earlier, current = None, counts
         for period in np.unique(periods):
             if earlier is not None:
@@ -150,9 +151,9 @@ class Calibration:
                 yield visible, prefixes, items
         if current is not counts:
             model.set_counts(counts)
-            model.tower.ids.assign(vectors)
+            model.tower.set_rows(unlearned, rows)
             model.servable.assign(servable)
-        self.predictor.refresh()
+            self.predictor.refresh()
 
     def fit_terms(self) -> dict[str, float]:
         """Softmax regression of the target on the terms, among the best and the trending items.

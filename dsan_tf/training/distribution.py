@@ -1,13 +1,12 @@
 """Training on several GPUs or several workers, through `tf.distribute`."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-NVIDIA_DEVICES = Path("/dev")
+from dsan_tf.core.devices import has_nvidia_card
 
 
 class _KerasReduce:
@@ -71,7 +70,7 @@ def describe_devices(strategy: tf.distribute.Strategy) -> str:
         name = tf.config.experimental.get_device_details(gpus[0]).get("device_name", "GPU")
         return f"Training on {len(gpus)} x {name}{spread}."
     why = ""
-    if any(NVIDIA_DEVICES.glob("nvidia[0-9]*")):
+    if has_nvidia_card():
         why = " An NVIDIA card is present, but " + (
             "CUDA_VISIBLE_DEVICES hides it."
             if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")

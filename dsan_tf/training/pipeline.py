@@ -21,7 +21,7 @@ from dsan_tf.data.prepared import SPLITS, PreparedData, Split
 from dsan_tf.evaluation.metrics import quality
 from dsan_tf.evaluation.predictor import Predictor
 from dsan_tf.model.dsan import DSAN
-from dsan_tf.model.initializers import follow_pairs, unit_rows
+from dsan_tf.model.initializers import follow_pairs
 from dsan_tf.model.metrics import MRR, HitRate
 from dsan_tf.model.session_model import SessionModel
 from dsan_tf.model.settings import Settings
@@ -30,7 +30,7 @@ from dsan_tf.retrieval.recall import RECALL_SESSIONS
 from dsan_tf.runs.run import HELD_OUT_FILE, TENSORBOARD, Run, Trial, write_run
 from dsan_tf.training.calibration import Calibration, Outcome, validation_sessions
 from dsan_tf.training.callbacks import AttentionLogs, Checkpoint, Logs, ProgressBar
-from dsan_tf.training.distribution import from_chief
+from dsan_tf.training.distribution import from_chief, is_multi_worker
 from dsan_tf.training.tensorboard import write_projector, write_summaries
 from dsan_tf.training.warm_start import WarmStart, digest
 
@@ -150,10 +150,10 @@ class TrainingPipeline:
         assert before
         after = before.add(self.data.stream(*splits))
         if self.settings.clustering_rounds:
-            moves = follow_pairs(
-                unit_rows(np.array(tower.all_vectors())), before.pairs, after.pairs
-            )
-            tower.ids.assign_add(moves * np.linalg.norm(tower.ids.numpy(), axis=1, keepdims=True))
+            clicked = np.flatnonzero(after.items.clicks > before.items.clicks)
+            moves = follow_pairs(tower.directions(), clicked, before.pairs, after.pairs)
+            rows = tower.own_rows(clicked)
+            tower.set_rows(clicked, rows + moves * np.linalg.norm(rows, axis=1, keepdims=True))
         self._set_counts(after)
         self._learned += splits
         self._learn_new(splits)
@@ -210,7 +210,7 @@ class TrainingPipeline:
         if model.counts is None or model.counts.pairs is not counts.pairs:
             model.set_counts(counts)  # which places the new items
         model.set_learned()
-        for table in model.tower.trainable_weights:
+        for table in model.tower.trainable_weights if is_multi_worker(self.strategy) else ():
             table.assign(from_chief(self.strategy, table.numpy()))
         current = self._allowed & ((self.items.last_seen >= self._retire_before) | model.listed)
         model.servable.assign(model.servable.numpy() & current)

@@ -14,8 +14,9 @@ from dsan_tf.model.reranker import NEVER, Fit, run_network
 
 MIN_LISTS = 1000  # with their target in them
 _WIDTHS = (48, 24)
-_BATCH, _EPOCHS, _STEPS = 128, 8, (100, 600)  # the fewest and the most, for one half
-_RATE, _DECAY = 0.006, 0.1
+_BATCH, _EPOCHS, _STEPS = 256, 10, (100, 350)  # the fewest and the most, for one half
+_RATE, _DECAY = 0.01, 0.1
+_HEAD, _THINNING = 11, 4  # a step reads the first places of a list, and one in so many after
 _STRENGTHS = (0.0, 0.5, 1.0)
 
 
@@ -136,10 +137,21 @@ class _Network:
         order = np.concatenate([self.random.permutation(chosen) for _ in range(passes)])
         rates = np.interp(range(steps), [0, steps / 5, steps], [0.1, 1, 0]).astype(np.float32)
         for step, rate in enumerate(rates * _RATE / (1 + finishing)):
-            rows = order[step * _BATCH : (step + 1) * _BATCH]
-            given = (self.lists.each, self.lists.shared, self.lists.scores, self.places)
-            self._step(*(values[rows] for values in given), np.asarray(rate))
+            batch = self._batch(order[step * _BATCH : (step + 1) * _BATCH], step % _THINNING)
+            self._step(*map(tf.constant, (*batch, rate)))
         return self.weights
+
+    def _batch(self, rows: np.ndarray, offset: int) -> tuple[np.ndarray, ...]:
+        """Each list's target, its head, and a sample of its tail that stands for all of it."""
+        k, targets = self.lists.items.shape[1], self.places[rows, None]
+        tail = np.arange(_HEAD, k, _THINNING) + offset
+        others = np.tile(np.append(np.arange(min(_HEAD, k)), tail), (len(rows), 1))
+        cells = rows[:, None] * k + np.hstack([targets, np.minimum(others, k - 1)])
+        scores = self.lists.scores.take(cells)
+        scores[:, 1 + _HEAD :] += math.log(_THINNING)
+        scores[:, 1:][(others == targets) | (others >= k)] = NEVER
+        each = self.lists.each.reshape(-1, self.lists.each.shape[-1]).take(cells, axis=0)
+        return each, self.lists.shared[rows], scores
 
     def predict(self, chosen: np.ndarray) -> np.ndarray:
         """[chosen, k]."""
@@ -153,15 +165,10 @@ class _Network:
         return run_network(self.variables, each, shared)[:, :, 0]
 
     def _train_step(
-        self,
-        each: tf.Tensor,
-        shared: tf.Tensor,
-        scores: tf.Tensor,
-        places: tf.Tensor,
-        rate: tf.Tensor,
+        self, each: tf.Tensor, shared: tf.Tensor, scores: tf.Tensor, rate: tf.Tensor
     ) -> None:
         with tf.GradientTape() as tape:
             logits = scores + self._output(each, shared)
-            loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(places, logits))
+            loss = -tf.reduce_mean(tf.nn.log_softmax(logits)[:, 0])
         self.optimizer.learning_rate.assign(rate)
         self.optimizer.apply(tape.gradient(loss, self.variables), self.variables)

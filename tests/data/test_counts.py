@@ -33,7 +33,11 @@ def test_pairs_are_those_of_a_plain_loop_however_the_log_is_sharded(seed):
             for steps, first in enumerate(session[:place][::-1][:20], 1):
                 if first != second:
                     (slow, fast), near = np.exp(-later / SPANS[[0, 2]]), (steps <= 10) / steps
-                    expected[first, second] += np.array([steps == 1, near, slow, near * fast])
+                    both_new = (
+                        first not in session[: place - steps] and second not in session[:place]
+                    )
+                    once = both_new / len({*session[: place + 1]}) ** 0.5
+                    expected[first, second] += np.array([steps == 1, near, slow, near * fast, once])
     whole = count(lists)
     assert len(whole.pairs.keys) == len({frozenset(pair) for pair in expected})
     for (first, second), amounts in expected.items():

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from dsan_tf import DsanError
 from dsan_tf.exporting.servable import AS_TF_SERVING, Servable
 from dsan_tf.exporting.tensors import as_lists
-from dsan_tf.model.terms import NeighbourTerm
+from dsan_tf.model.terms import CompanionTerm
 from tests.helpers import ODD_IDS, SIGNATURES, assert_same_reply, example, joined
 
 quick = settings(max_examples=25, deadline=None, derandomize=True, database=None)
@@ -168,7 +168,7 @@ def test_session_and_item_vectors_give_the_scores_that_no_term_touches(odd, odd_
     ranking = expected(["a", "b"])
     assert items == list(odd_run.vocabulary.ids) and not nothing.any()
     rows = odd_run.vocabulary.rows(["a", "b"])
-    touched = {*rows, *odd_run.model.term(NeighbourTerm).table.numpy()[rows, 0, :3].ravel()}
+    touched = {*rows, *odd_run.model.term(CompanionTerm).table.numpy()[rows, 0, :3].ravel()}
     for row in set(range(len(items))) - touched:
         assert scores[row] == pytest.approx(ranking[items[row]], abs=1e-4)
 

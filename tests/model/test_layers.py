@@ -9,8 +9,10 @@ from keras import ops
 
 import dsan_tf
 from dsan_tf import DSAN, DsanError
+from dsan_tf.data.counts import Counts, fading_spans
+from dsan_tf.data.sessions import Sessions
 from dsan_tf.model.ops import BankDropout
-from dsan_tf.model.terms import NeighbourTerm
+from dsan_tf.model.terms import CompanionTerm, NeighbourTerm
 from tests.model.autodiff import to_numpy
 
 SMALL = {"width": 16, "position_width": 4, "max_length": 6}
@@ -93,6 +95,21 @@ def test_the_neighbour_term_by_hand():
         expected[row, session[session >= 0]] = 2 * 3.0
     expected[0, [9, 0]] = 2 * np.log1p(np.array([0.5 * on_3 + 0.1 * on_4, 0.3 * on_4]) / 0.004)
     np.testing.assert_allclose(to_numpy(model(SESSIONS)) - plain, expected, atol=1e-4)
+
+
+def test_the_companion_term_by_hand():
+    model, session = unsettled(), np.int32([[3, 4, 3]])
+    plain, lists = to_numpy(model(session)), [[3, 9, 3], [4, 3, 9], [4, 0]]
+    counts = Counts.empty(12, fading_spans(8)).add([Sessions.from_lists(lists)])
+    model.term(CompanionTerm).adapt(counts)
+    model.set_calibration({"companions": 2})
+    on_3, on_4 = np.array([1, 0.95]) / 1.95
+    # Items 3, 4 and 9 have two visits each, item 0 has one, and three more are added to all.
+    with_9 = (on_3 * (2**-0.5 + 3**-0.5) + on_4 * 3**-0.5) / 5
+    with_0 = on_4 * 2**-0.5 / np.sqrt(5 * 4)
+    expected = np.zeros((1, 12))
+    expected[0, [3, 4, 9, 0]] = 2 * np.array([3, 3, *np.log1p(np.array([with_9, with_0]) / 0.004)])
+    np.testing.assert_allclose(to_numpy(model(session)) - plain, expected, atol=1e-4)
 
 
 def test_the_flat_count_and_cosine_weights_of_repeats_by_hand():

@@ -8,7 +8,7 @@ import dsan_tf
 from dsan_tf.data.counts import Counts, fading_spans
 from dsan_tf.data.prefixes import Prefixes
 from dsan_tf.data.sessions import Sessions
-from dsan_tf.model.initializers import cluster_vectors, place_new_items
+from dsan_tf.model.initializers import cluster_vectors, normalise, place_new_items
 from dsan_tf.runs.settings import load_settings
 
 if keras.backend.backend() != "tensorflow":
@@ -150,10 +150,9 @@ def test_items_clicked_together_start_together_whichever_shard_holds_them():
     lists = 10 * np.sort(rng.integers(20, size=(900, 1)), axis=0) + rng.integers(10, size=(900, 4))
     shards = map(Sessions.from_lists, np.split(lists, 9))
     pairs = Counts.empty(200, fading_spans(3600)).add(shards).pairs
-    vectors = cluster_vectors(
-        np.float32(rng.normal(size=(200, 24))), pairs, np.ones(200, bool), rounds=6
-    )
-    vectors[0] = rng.normal(size=24)
-    vectors = place_new_items(vectors, np.arange(200) == 0, pairs)
+    vectors = normalise(np.float32(rng.normal(size=(200, 24))))
+    cluster_vectors(vectors, pairs, np.ones(200, bool), rounds=6)
+    vectors[0] = rng.normal(size=24) / 5
+    place_new_items(vectors, np.arange(200) == 0, pairs)
     cosines = vectors @ vectors.T - 99 * np.eye(200)
     assert (cosines.argmax(axis=1) // 10 == np.arange(200) // 10).all()

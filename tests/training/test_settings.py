@@ -28,7 +28,7 @@ NETWORK = {
     "query": "last_click", "positions_from_end": False, "unit_inputs": False, "input_norm": 1,
     "initial_stddev": 1, "dropout": 0.5, "input_dropout": 0.5, "position_bias": False,
     "agreement": False, "repeat_term": False, "direct_path": False, "neighbours": 1,
-    "events": False, "shortlist": 3,
+    "events": False, "shortlist": 3, "attention_width": 3, "companions": 1,
 }  # fmt: skip
 
 

@@ -9,6 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import dsan_tf
 from dsan_tf import DsanError, Run, Vocabulary
+from dsan_tf.core import devices
 from dsan_tf.core.errors import NotFiniteError
 from dsan_tf.data.prefixes import Prefixes
 from dsan_tf.data.prepared import write_prepared
@@ -151,7 +152,7 @@ def test_a_warm_start_on_three_new_sessions_ends(run, data, tmp_path):
 
 def test_training_says_why_a_card_is_not_used(tmp_path, monkeypatch):
     strategy = tf.distribute.get_strategy()
-    monkeypatch.setattr(distribution, "NVIDIA_DEVICES", tmp_path)
+    monkeypatch.setattr(devices, "NVIDIA_DEVICES", tmp_path)
     monkeypatch.setattr(tf.config, "list_physical_devices", lambda kind: [])
     assert distribution.describe_devices(strategy) == "Training on the CPU."
     (tmp_path / "nvidia0").touch()
