@@ -1,6 +1,5 @@
 """`dsan predict` and `dsan similar`, which write many lists to a file."""
 
-import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -41,8 +40,6 @@ def predict(
     **options: Any,
 ) -> None:
     """Recommend the next items for every session of a log."""
-    # The batches already fill the cores. It binds the whole process, so it is set only here.
-    os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
     from dsan_tf.inference.predict import predict
 
     done = predict(

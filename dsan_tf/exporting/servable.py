@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import os
 import weakref
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -33,16 +34,25 @@ _load_graph = inspect.unwrap(tf.compat.v1.saved_model.load)
 _read_records = inspect.unwrap(tf.compat.v1.io.tf_record_iterator)
 # Past this, a run's [rows, items] scores outgrow the cache and each row costs more.
 _ROWS_AT_ONCE = 48
-# The graph is a chain of tiny ops, and scheduling them costs more than they do. This runs them in
-# order in the caller's thread, on the CPU. Large products still use every core.
-_LOW_LATENCY = ConfigProto(
-    graph_options={"place_pruned_graph": True},
-    inter_op_parallelism_threads=-1,
-    device_count={"GPU": 0},
-    experimental={"executor_type": "SINGLE_THREADED_EXECUTOR"},
-)
+# Each session then has its own threads for an op. Otherwise the first to start sets them for all.
+os.environ.setdefault("TF_OVERRIDE_GLOBAL_THREADPOOL", "true")
+_SCAN_WORTH_SHARING = 200_000  # items in an exact index
 # TF Serving's default executor has the graph optimised differently, so exports are checked on it.
 AS_TF_SERVING = ConfigProto(graph_options={"place_pruned_graph": True}, device_count={"GPU": 0})
+
+
+def _low_latency(manifest: ExportManifest) -> ConfigProto:
+    """The graph is a chain of tiny ops, and scheduling them costs more than they do. This runs
+    them in order in the caller's thread, on the CPU. Only a large scan uses every core.
+    """
+    large = manifest.index == "exact" and manifest.items >= _SCAN_WORTH_SHARING
+    return ConfigProto(
+        graph_options={"place_pruned_graph": True},
+        inter_op_parallelism_threads=-1,
+        intra_op_parallelism_threads=0 if large else 1,
+        device_count={"GPU": 0},
+        experimental={"executor_type": "SINGLE_THREADED_EXECUTOR"},
+    )
 
 
 def write_warmup(folder: Path, inputs: Mapping[str, Mapping[str, list]]) -> None:
@@ -72,11 +82,12 @@ class Servable:
     """Its memory is freed with the last reference, so requests in flight outlive a version swap."""
 
     def __init__(
-        self, folder: Path, warm_up: bool = False, config: ConfigProto = _LOW_LATENCY
+        self, folder: Path, warm_up: bool = False, config: ConfigProto | None = None
     ) -> None:
         self.folder = folder
         self.manifest = ExportManifest.read(folder)
         self.version = int(folder.name) if folder.name.isdecimal() else self.manifest.version
+        config = config or _low_latency(self.manifest)
         self._session = tf.compat.v1.Session(graph=tf.Graph(), config=config)
         # Left open at exit, its calls are released after TensorFlow is gone, with a traceback.
         weakref.finalize(self, self._session.close)

@@ -15,9 +15,9 @@ from dsan_tf.model.reranker import NEVER, Fit, run_network
 MIN_LISTS = 1000  # with their target in them
 _WIDTHS = (48, 24)
 _BATCH, _EPOCHS, _STEPS = 256, 10, (100, 350)  # the fewest and the most, for one half
-_RATE, _DECAY = 0.01, 0.1
+_RATE, _DECAY = 0.01, 1.0  # with less decay it learns which items were wanted in those few days
 _HEAD, _THINNING = 11, 4  # a step reads the first places of a list, and one in so many after
-_STRENGTHS = (0.0, 0.5, 1.0)
+_STRENGTHS = (0.0, 0.7, 1.0)
 
 
 class Lists(NamedTuple):
