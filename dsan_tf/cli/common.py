@@ -29,6 +29,11 @@ def print_json(result: dict[str, Any]) -> None:
     print(json.dumps(result, default=str, allow_nan=False))
 
 
+def one_thread_an_op() -> None:
+    """For a command whose batches already fill the cores. It binds the whole process."""
+    os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
+
+
 def silence_tensorflow() -> None:
     """Send native libraries' logs nowhere, unless TF_CPP_MIN_LOG_LEVEL=0 asks for them.
 

@@ -7,7 +7,7 @@ import typer
 from rich import box
 from rich.table import Column, Table
 
-from dsan_tf.cli.common import AsJson, DataFolder, RunFolder, console, print_json
+from dsan_tf.cli.common import AsJson, DataFolder, RunFolder, console, one_thread_an_op, print_json
 from dsan_tf.core.columns import Goal
 
 if TYPE_CHECKING:
@@ -41,6 +41,7 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Measure a run on the test split, ranking all items."""
+    one_thread_an_op()
     from dsan_tf.evaluation.evaluate import evaluate
 
     result = evaluate(
@@ -73,6 +74,7 @@ def report(
     as_json: AsJson = False,
 ) -> None:
     """Write one HTML page on a run: baselines, attention, learning curves, slices and the log."""
+    one_thread_an_op()
     from dsan_tf.reporting.report import report
 
     path = report(run, data, out, goal=goal, exclude_seen=exclude_seen, last_only=last_only)

@@ -1,10 +1,12 @@
 """A parallel map for work that runs inside Arrow, DuckDB or NumPy, outside Python's lock."""
 
+import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
+CORES = min(os.cpu_count() or 1, 8)  # Python could not feed more
 Input = TypeVar("Input")
 Output = TypeVar("Output")
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from dsan_tf.core.columns import GOAL, GOALS, ITEM
 from dsan_tf.core.errors import NotFiniteError
-from dsan_tf.core.threads import map_ahead
+from dsan_tf.core.threads import CORES, map_ahead
 from dsan_tf.data.dataset import scoring_batch_size
 from dsan_tf.data.prefixes import Prefixes
 from dsan_tf.evaluation.metrics import LIST_LENGTH, TopLists
@@ -92,9 +92,9 @@ class Predictor:
 
         batches = list(prefixes.by_length(scoring_batch_size(self.ranker.num_items)))
         graph = self._graph(answer, constants, inputs(prefixes.select(batches[0]))[0])
-        # Two at a time, because much of the graph runs on one core.
+        # Several at a time, because much of the graph runs on one core.
         given = (inputs(prefixes.select(batch)) for batch in batches)
-        outputs = map_ahead(lambda pair: graph(*pair), given)
+        outputs = map_ahead(lambda pair: graph(*pair), given, CORES)
         found: list[np.ndarray] = []
         for batch, parts in zip(batches, outputs, strict=True):
             found = found or [

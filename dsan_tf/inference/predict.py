@@ -1,6 +1,5 @@
 """`predict`: recommendations for every session of a log, on one machine."""
 
-import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -19,7 +18,7 @@ from dsan_tf.client.plans import Recommendation
 from dsan_tf.core.columns import EVENT, ROLES, SECONDS_AGO, Role, event_code, role_of
 from dsan_tf.core.errors import DsanError
 from dsan_tf.core.folders import PathLike
-from dsan_tf.core.threads import map_ahead
+from dsan_tf.core.threads import CORES, map_ahead
 from dsan_tf.data.cleaning import basic_cleaning, check_order
 from dsan_tf.data.partitions import count_parts, spill_clicks, spill_in
 from dsan_tf.data.sessionizing import build_sessions
@@ -31,7 +30,7 @@ from dsan_tf.logs.options import LogOptions
 
 _SESSIONS_AT_ONCE = 16_384
 _BATCH = 48  # a Recommender would split a larger one over threads of its own, which costs more
-_THREADS = min(os.cpu_count() or 1, 8) + 1  # the spare one runs while another waits for Python
+_THREADS = CORES + 1  # the spare one runs while another waits for Python
 
 
 @dataclass(frozen=True)

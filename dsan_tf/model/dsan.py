@@ -50,7 +50,7 @@ class DSAN(SessionModel):
             biased_positions, design.agreement, entmax=entmax, **policy
         )
         width = design.width + design.position_width
-        inner = design.attention_width or width
+        inner = min(design.attention_width or width, width)
         self.embedding.build()
         # Weighing a few clicks takes far fewer features than telling all items apart.
         self.narrow = (

@@ -28,6 +28,7 @@ from dsan_tf.training.distribution import (
 from dsan_tf.training.pipeline import TrainingPipeline
 
 log = logging.getLogger(__name__)
+_CHANGED_SINCE_FORMAT_1 = {"attention_width", "neighbours", "companions"}
 
 
 def train(
@@ -106,7 +107,10 @@ def choose_settings(
     if previous is None:
         return load_settings(preset or "default", config, epochs=epochs, seed=seed)
     earlier = previous.manifest.settings
-    settings = load_settings(preset or earlier, config, update_epochs=epochs, seed=seed)
+    # A preset's name also stands for the network that it had when the run was made.
+    kept = {"model": earlier.model.model_dump(include=_CHANGED_SINCE_FORMAT_1)}
+    start = override(load_settings(preset), kept) if preset else earlier
+    settings = load_settings(start, config, update_epochs=epochs, seed=seed)
     settings = override(settings, {"model": {"scale": settings.model.scale or earlier.model.scale}})
     if changed := sorted(
         {name for name, _ in set(settings.model) - set(earlier.model)} - {"shortlist"}

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 import dsan_tf
+from dsan_tf.training.train import choose_settings
 
 
 def assert_same_lists(models, sessions, expected):
@@ -52,6 +53,13 @@ def test_a_home_runs_its_next_night(stored, answers):
     assert "i5" not in dsan_tf.Recommender(stored / "home/models").recommend(["i4"]).items
     dsan_tf.rollback(stored / "home")
     assert_same_lists(stored / "home/models", answers["sessions"], answers["home after day 5"])
+
+
+def test_naming_the_default_preset_keeps_a_stored_network(stored):
+    run = dsan_tf.Run(stored / "default")
+    sizes = run.manifest.settings.model.model_dump(include={"width", "position_width"})
+    found = choose_settings("default", {"model": sizes}, None, None, run).model
+    assert (found.neighbours, found.companions, found.attention_width) == (32, 0, None)
 
 
 @pytest.mark.parametrize("days_ahead", [4400, 400])

@@ -1,0 +1,2 @@
+# The neighbour term as well
+model: {neighbours: 32}

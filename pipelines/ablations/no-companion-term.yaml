@@ -1,0 +1,2 @@
+# No companion term
+model: {companions: 0}

@@ -1,2 +1,0 @@
-# No neighbour term
-model: {neighbours: 0}

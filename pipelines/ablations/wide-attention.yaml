@@ -1,0 +1,2 @@
+# Attention at the full width, as in the paper
+model: {attention_width: null}
