@@ -117,7 +117,7 @@ class Calibration:
     def finish(self) -> Outcome:
         """Fit the second stage, if the model has one, and measure the model."""
         model = self.model
-        if not len(Task().examples(self.sessions, self.min_prefix)):
+        if not self.sessions.count_examples(self.min_prefix):
             return Outcome({}, "There is no validation example to fit it on.")
         if model.reranker.size > 1:
             return self._fit_second_stage()
@@ -147,7 +147,8 @@ class Calibration:
             earlier, items = sessions.select(periods == period), current.items
             known = items.seen | model.servable.numpy()
             visible = replace(earlier, items=np.where(known[earlier.items], earlier.items, UNKNOWN))
-            if len(prefixes := Task().examples(visible, self.min_prefix)):
+            # Every line of an order is an example here, where a test holds out only one.
+            if len(prefixes := Prefixes.of(visible, self.min_prefix)):
                 yield visible, prefixes, items
         if current is not counts:
             model.set_counts(counts)

@@ -57,7 +57,9 @@ def test_a_home_runs_its_next_night(stored, answers):
 
 def test_naming_the_default_preset_keeps_a_stored_network(stored):
     run = dsan_tf.Run(stored / "default")
-    sizes = run.manifest.settings.model.model_dump(include={"width", "position_width"})
+    sizes = run.manifest.settings.model.model_dump(
+        include={"width", "position_width", "max_length"}
+    )
     found = choose_settings("default", {"model": sizes}, None, None, run).model
     assert (found.neighbours, found.companions, found.attention_width) == (32, 0, None)
 
