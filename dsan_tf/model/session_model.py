@@ -20,7 +20,6 @@ from dsan_tf.model.ops import Table, serializable
 from dsan_tf.model.reranker import ItemFeatures
 from dsan_tf.model.scorer import Scorer
 from dsan_tf.model.settings import USUAL_SCALE, Settings
-from dsan_tf.model.terms import TrendTerm
 from dsan_tf.model.tower import ROWS, TOKEN_ROWS, merge_rows
 
 # A lower w_k cannot learn single examples by heart, which suits items that have few of them.
@@ -101,9 +100,10 @@ class SessionModel(Scorer):
 
     def set_counts(self, counts: Counts) -> None:
         """Bring all that is counted up to date. It makes every clicked or listed item servable,
-        and places those that the network has not learned near the ones they were clicked with.
+        and places those that the network has hardly learned near the ones they were clicked with.
         """
-        new = counts.items.seen & (counts.items.learned_clicks == 0)
+        # An item that takes off just after a training has been learned as one that nobody wants.
+        new = counts.items.seen & (2 * counts.items.learned_clicks <= counts.items.clicks)
         self.counts = counts
         self.tower.set_clicks(counts.items.known_clicks)
         if self.settings.clustering_rounds and new.any():
@@ -139,7 +139,6 @@ class SessionModel(Scorer):
         """Note that the network is trained on all that has been counted."""
         assert self.counts
         self.counts = self.counts.as_learned()
-        self.term(TrendTerm).adapt(self.counts)
         if self.reranker.size:
             for features in self.reranker.features:
                 if isinstance(features, ItemFeatures):

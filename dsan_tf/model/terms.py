@@ -187,11 +187,11 @@ class TrendTerm(Term):
     """The log of an item's recent visits over those expected, at each speed of fading.
 
     Where items come and go within hours, the popularity that the vectors have learned is out of
-    date. So the logs of its latest visits and of its learned clicks are parts too.
+    date. So the logs of its latest visits and of all of them are parts too.
     """
 
     parts: ClassVar = dict.fromkeys(
-        ("slow_trend", "fast_trend", "faster_trend", "burst", "latest_visits", "learned_clicks"),
+        ("slow_trend", "fast_trend", "faster_trend", "burst", "latest_visits", "visits"),
         0.0,
     )
 
@@ -201,8 +201,8 @@ class TrendTerm(Term):
 
     def adapt(self, counts: Counts) -> None:
         items = counts.items
-        latest = np.log(items.recent_visits[:, -2:] @ [0.2, 1] + 0.1)
-        self.trends.assign(np.column_stack([items.trends, latest, np.log1p(items.learned_clicks)]))
+        latest = np.log(items.recent_follows[:, -2:] @ [0.2, 1] + 0.1)
+        self.trends.assign(np.column_stack([items.trends, latest, np.log1p(items.visits)]))
 
     def of_items(self) -> Tensor:
         return ops.convert_to_tensor(self.trends)

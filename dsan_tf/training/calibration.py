@@ -137,8 +137,10 @@ class Calibration:
             most = np.clip(_PAIRS_IN_ALL_PERIODS // (len(counts.pairs.keys) + 1), 2, _MAX_PERIODS)
             elapsed = sessions.times - sessions.times.min()
             periods = elapsed // max(self.interval_seconds * 1000, (elapsed.max() + 1) / most)
-        unlearned = np.flatnonzero(counts.items.learned_clicks == 0)  # which later counts place
-        rows, servable = model.tower.own_rows(unlearned), model.servable.numpy()
+        # Later counts move these, and they are put back.
+        moved = np.flatnonzero(np.bincount(sessions.items[sessions.items != UNKNOWN]))
+        moved = np.union1d(moved, np.flatnonzero(~counts.items.seen))
+        rows, servable = model.tower.own_rows(moved), model.servable.numpy()
         earlier, current = None, counts
         for period in np.unique(periods):
             if earlier is not None:
@@ -152,7 +154,7 @@ class Calibration:
                 yield visible, prefixes, items
         if current is not counts:
             model.set_counts(counts)
-            model.tower.set_rows(unlearned, rows)
+            model.tower.set_rows(moved, rows)
             model.servable.assign(servable)
             self.predictor.refresh()
 
