@@ -33,7 +33,8 @@ from dsan_tf.training.second_stage import MIN_LISTS, Lists, fit_second_stage
 
 log = logging.getLogger(__name__)
 
-_MAX_EXAMPLES = 50_000  # of the validation split that are read
+# Examples of the validation split that are read: fewer where each has very many items to score.
+_EXAMPLES, _MAX_SCORES = (5000, 50_000), 1.5e10
 _CALIBRATION_EXAMPLES, _BEST, _TRENDING = 8000, 64, 24
 _PRIOR_STRENGTH = 5.0  # keeps a small validation split from moving the weights far
 _MAX_PERIODS, _PAIRS_IN_ALL_PERIODS = 32, 16_000_000
@@ -87,7 +88,8 @@ def validation_sessions(data: PreparedData, chosen: np.ndarray | None = None) ->
     """The validation sessions that are `chosen`, thinned evenly if they are many."""
     sessions = data.read("validation")
     rows = np.flatnonzero(np.ones(len(sessions), bool) if chosen is None else chosen)
-    share = min(_MAX_EXAMPLES / max((sessions.lengths[rows] - 1).sum(), 1), 1)
+    most = np.clip(_MAX_SCORES / data.manifest.items, *_EXAMPLES)
+    share = min(most / max((sessions.lengths[rows] - 1).sum(), 1), 1)
     return sessions.select(rows[np.diff(np.floor(np.arange(len(rows) + 1) * share)) > 0])
 
 
