@@ -8,11 +8,18 @@ from functools import cache
 from pathlib import Path
 
 NVIDIA_DEVICES = Path("/dev")
+_LARGE_CATALOGUE = 500_000  # items
 # Measured on the training step: it compiles in 60% of the time, and runs no slower.
 _XLA_ON_CPU = (
     "--xla_backend_optimization_level=1 --xla_cpu_prefer_vector_width=512 "
     "--xla_disable_hlo_passes=tree_reduction_rewriter"
 )
+
+
+def expect_items(count: int) -> None:
+    """The allocator that suits XLA never returns memory, and a large table's copies add up."""
+    if count >= _LARGE_CATALOGUE:
+        os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = "false"
 
 
 def has_nvidia_card() -> bool:

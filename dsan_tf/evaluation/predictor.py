@@ -37,8 +37,13 @@ class Predictor:
     def __init__(self, model: SessionModel) -> None:
         self.model = model
         self.ranker = Ranker(model)
-        self.refresh = self.ranker.refresh
         self._graphs: dict[Any, Any] = {}
+        self._stale = False
+
+    def refresh(self) -> None:
+        """Drop the copy of the item vectors. It is made again when it is next needed."""
+        self.ranker.release()
+        self._stale = True
 
     def top(
         self,
@@ -78,9 +83,12 @@ class Predictor:
         `items` gives int32 [examples, any] for a batch.
         """
         if not all(
-            np.isfinite(v.numpy()).all() for v in self.ranker.variables if v.dtype == "float32"
+            np.isfinite(v.read_value()).all() for v in self.ranker.variables if v.dtype == "float32"
         ):
             raise NotFiniteError
+        if self._stale:
+            self.ranker.refresh()
+            self._stale = False
 
         def inputs(batch: Prefixes) -> tuple[dict[str, np.ndarray], np.ndarray]:
             events = batch.events(self.ranker.max_length)

@@ -1,6 +1,6 @@
 """A trained model, frozen for ranking. Evaluation and the export both score through it."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import tensorflow as tf
@@ -12,6 +12,8 @@ from dsan_tf.model.scorer import MAX_ITEMS, Events
 from dsan_tf.model.session_model import SessionModel
 from dsan_tf.retrieval.index import ApproximateIndex, ExactIndex
 from dsan_tf.retrieval.ops import BLOCK, NEVER, padded_size, row_numbers, top_k
+
+_ITEM_AXES = {"item_table": 1, "item_rows": 0}
 
 
 def search_depth(k: int) -> int:
@@ -37,13 +39,26 @@ class Ranker:
         self.model = model
         self.num_items = model.num_items
         self.max_length = model.architecture.max_length
-        built = {} if index else ExactIndex.build(model)
-        self.index = index or ExactIndex({name: tf.Variable(built[name], False) for name in built})
+        self.index = index or ExactIndex({})
+        if not index:
+            self.refresh()
 
     def refresh(self) -> None:
-        """Copy the model's item vectors and biases again, after it has changed."""
+        """Copy the model's item vectors and biases into its exact index."""
+        tables = cast(dict[str, tf.Variable], self.index.tables)
         for name, table in ExactIndex.build(self.model).items():
-            self.index.tables[name].assign(table)
+            if name in tables:
+                tables[name].assign(table)
+            else:
+                shape = [
+                    None if axis == _ITEM_AXES[name] else n for axis, n in enumerate(table.shape)
+                ]
+                tables[name] = tf.Variable(table, trainable=False, shape=shape)
+
+    def release(self) -> None:
+        """Free that copy until the next `refresh`."""
+        for table in cast(dict[str, tf.Variable], self.index.tables).values():
+            table.assign(tf.zeros([size or 0 for size in table.shape]))
 
     @property
     def servable(self) -> np.ndarray:

@@ -12,6 +12,7 @@ import numpy as np
 from pydantic import BaseModel, Field
 
 from dsan_tf.core.columns import GOALS, PURCHASE, Goal, Role
+from dsan_tf.core.devices import expect_items
 from dsan_tf.core.errors import DsanError, NotFiniteError
 from dsan_tf.core.folders import Manifest, PathLike
 from dsan_tf.data.catalog import Catalog
@@ -122,6 +123,7 @@ class Run:
 
         from dsan_tf.runs import version_1  # which also registers our classes with Keras
 
+        expect_items(len(self.vocabulary))
         with self._reading(MODEL_FILE) as path:
             try:
                 if self.manifest.stored_version == 1:
@@ -216,7 +218,7 @@ def write_run(
     **manifest: Any,
 ) -> None:
     """Fill `folder`. `items` stand in for the model's counts; `manifest` is `RunManifest`'s."""
-    if not all(np.isfinite(weight.numpy()).all() for weight in model.trainable_weights):
+    if not all(np.isfinite(weight.value.read_value()).all() for weight in model.trainable_weights):
         raise NotFiniteError
     model.save_for_serving(folder / MODEL_FILE)
     vocabulary.write(folder)

@@ -130,6 +130,7 @@ class TrainingPipeline:
                 model.adapt(self.data, counts)
             model.compile(metrics=[HitRate(20), MRR(20)], jit_compile=compiles)
         self.predictor = Predictor(model)
+        self.predictor.refresh()
         self._calibration = Calibration(
             self.predictor, self._validation, self.data.manifest.min_prefix, self.interval_seconds
         )
@@ -147,6 +148,7 @@ class TrainingPipeline:
     def update(self, *splits: Split) -> None:
         """Learn later splits too, after which they can no longer measure the model."""
         tower, before = self.model.tower, self.model.counts
+        self.predictor.refresh()
         assert before
         after = before.add(self.data.stream(*splits))
         if self.settings.clustering_rounds:
@@ -157,7 +159,6 @@ class TrainingPipeline:
         self._set_counts(after)
         self._learned += splits
         self._learn_new(splits)
-        self.predictor.refresh()
 
     def save(self, folder: Path) -> None:
         """Write the run into an empty folder."""
@@ -217,13 +218,16 @@ class TrainingPipeline:
 
     def _choose_epochs(self, examples: PrefixDataset) -> None:
         """Train from scratch for each number of epochs that is worth trying, and keep the best."""
-        model, outcomes = self.model, []
+        model = self.model
+        outcomes: list[tuple[Logs, Checkpoint, dict[str, float]]] = []
         # At a constant learning rate any epoch may be the last, so one training tries them all.
         stops_early = not (self.settings.epochs or self.settings.linear_decay)
         start = Checkpoint(model, self.workspace)
-        start.save("start")
+        if not self.settings.epochs:
+            start.save("start")
         for epochs in epochs_to_try(self.settings, examples.examples, self.trials):
-            start.load("start")
+            if outcomes:
+                start.load("start")
             model.set_calibration({})
             name = f"{epochs}-epochs"
             checkpoint = Checkpoint(
@@ -232,7 +236,8 @@ class TrainingPipeline:
             checkpoint.resume()
             done = epochs if checkpoint.exhausted else len(checkpoint.history)
             self._fit(examples, range(done, epochs), name, True, checkpoint)
-            checkpoint.restore_best()
+            if checkpoint.stops_early:
+                checkpoint.restore_best()
             found = self._add_trial(epochs, checkpoint.history)
             outcomes.append((found, checkpoint, model.calibration))
         if len(outcomes) > 1:

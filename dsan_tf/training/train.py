@@ -11,6 +11,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from dsan_tf.core.devices import expect_items
 from dsan_tf.core.errors import DsanError
 from dsan_tf.core.folders import PathLike, lock
 from dsan_tf.core.validation import override
@@ -63,8 +64,9 @@ def train(
         raise DsanError(
             "model= takes a dsan_tf.SessionModel or DSAN, and brings its own preset and weights."
         )
-    strategy = strategy or (model.distribute_strategy if model else default_strategy())
     data = data if isinstance(data, PreparedData) else PreparedData(data)
+    expect_items(data.manifest.items)
+    strategy = strategy or (model.distribute_strategy if model else default_strategy())
     previous = start_from if isinstance(start_from, Run | None) else Run(start_from)
     settings = choose_settings(model.settings if model else preset, config, epochs, seed, previous)
     if model and settings.model != model.architecture:
