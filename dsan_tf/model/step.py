@@ -16,7 +16,8 @@ from dsan_tf.model.tower import ItemTower
 from dsan_tf.model.trainer import EXAMPLES_WORTH_COMPILING, SampledSoftmax
 
 Batch = dict[str, Any]
-_MAX_PENALTY, _PENALTY_RATE = 0.5, 0.03
+_MAX_PENALTY = 0.5
+_PENALTY_RISE, _PENALTY_FALL = 0.03, 0.4  # zeros lag behind the penalty, and would overshoot
 
 
 class SampledStep:
@@ -87,7 +88,10 @@ class SampledStep:
         )
         if model.architecture.alpha != 1:  # softmax has no zeros to give
             least = self.loss.sparsity_penalty
-            moved = grid["penalty"] * tf.exp(_PENALTY_RATE * (self.loss.zero_attention - zeros))
+            short = self.loss.zero_attention - zeros
+            moved = grid["penalty"] * tf.exp(
+                tf.minimum(_PENALTY_RISE * short, _PENALTY_FALL * short)
+            )
             self.penalty.assign(tf.clip_by_value(moved, least, max(least, _MAX_PENALTY)))
         tables, others = iter(to_tables(by_row)), iter(others)
         return loss, [
