@@ -17,9 +17,10 @@ _XLA_ON_CPU = (
 
 
 def expect_items(count: int) -> None:
-    """The allocator that suits XLA never returns memory, and a large table's copies add up."""
+    """TensorFlow's own allocators never return memory, and a large table's copies add up."""
     if count >= _LARGE_CATALOGUE:
         os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = "false"
+        os.environ["TF_ONEDNN_USE_SYSTEM_ALLOCATOR"] = "true"
 
 
 def has_nvidia_card() -> bool:
