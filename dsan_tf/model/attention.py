@@ -159,11 +159,18 @@ class TargetAttention(_EntmaxAttention):
     def compute_mask(self, inputs: Any, previous_mask: Any = None) -> None:
         return None
 
-    def attend(self, encoded: Tensor, inputs: Tensor, layout: Layout) -> Attended:
-        """E and c [rows, slots, width] -> h_s [sessions, width], with weights [sessions, slots]."""
+    def attend(
+        self, encoded: Tensor, inputs: Tensor, layout: Layout, bias: Tensor = None
+    ) -> Attended:
+        """E and c [rows, slots, width] -> h_s [sessions, width], with weights [sessions, slots].
+
+        `bias` [rows, slots] is added to the clicks' scores.
+        """
         target = layout.target(encoded)
         hidden = ops.relu(self.key(encoded) + layout.spread(self.query(target)))
         scores = ops.cast(self.score(hidden)[:, :, 0], "float32")
+        if bias is not None:
+            scores += bias
         if self.biased_positions:
             scores += ops.cast(
                 look_up(self.position_bias, layout.steps_back(self.biased_positions)), "float32"

@@ -11,6 +11,8 @@ from dsan_tf.model.ops import BankDropout, dense, serializable, unit
 from dsan_tf.model.scorer import Encoded
 from dsan_tf.model.session_model import SessionModel
 
+_EVENT_GAIN = 8.0
+
 
 @serializable
 class DSAN(SessionModel):
@@ -68,7 +70,9 @@ class DSAN(SessionModel):
         inputs = self.embedding.embed(vectors, counts, layout, training, events)
         narrowed = self.narrow(inputs) if self.narrow else inputs
         encoded = self.self_attention.attend(narrowed, layout, training)
-        pooled = self.target_attention.attend(encoded.output, inputs, layout)
+        # One feature of an event counts directly, so that a pause or an undo is quickly learned.
+        bias = None if events is None else _EVENT_GAIN * events[:, :, 0]
+        pooled = self.target_attention.attend(encoded.output, inputs, layout, bias)
         target = layout.target(encoded.output)
 
         session = self.combine(ops.concatenate([target, pooled.output], axis=-1))  # equation 10

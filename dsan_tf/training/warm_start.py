@@ -65,6 +65,9 @@ class WarmStart:
         earlier = {
             n: np.maximum(v, merge_rows(v, getattr(old, n), self._rows)) for n, v in own.items()
         }
+        # A vector that was learned at all is trained on from where it is, and not placed anew.
+        learned = earlier["learned_clicks"]
+        earlier["learned_clicks"] = np.maximum(learned, counts.items.clicks * (learned > 0))
         rows = self.vocabulary.rows(self.previous.vocabulary.ids)
         idle = counts.items.idle
         waited = merge_rows(np.zeros(len(idle)), old.idle, rows) + new_share * idle

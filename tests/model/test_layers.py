@@ -83,7 +83,7 @@ def test_a_session_scores_the_same_alone_padded_or_cut_to_its_latest_clicks(opti
 
 
 def test_the_neighbour_term_by_hand():
-    model = unsettled(neighbours=2)
+    model = unsettled(neighbours=2, companions=0)
     plain, weights = to_numpy(model(SESSIONS)), model.encode(SESSIONS).target_attention.weights
     table = np.zeros((12, 2, 2))
     table[3], table[4] = [[9, 4], [0.5, 0.2]], [[9, 0], [0.1, 0.3]]
