@@ -71,7 +71,7 @@ class DSAN(SessionModel):
         narrowed = self.narrow(inputs) if self.narrow else inputs
         encoded = self.self_attention.attend(narrowed, layout, training)
         # One feature of an event counts directly, so that a pause or an undo is quickly learned.
-        bias = None if events is None else _EVENT_GAIN * events[:, :, 0]
+        bias = None if events is None else _EVENT_GAIN * events[..., 0]
         pooled = self.target_attention.attend(encoded.output, inputs, layout, bias)
         target = layout.target(encoded.output)
 
