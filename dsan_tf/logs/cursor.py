@@ -18,9 +18,9 @@ from dsan_tf.logs.streams import MAX_LINE, WHOLE, File, Span
 
 _EDGE = 4096  # bytes at each end of what was read, with checksums of their own
 _CHUNK = 4 * 2**20
-# A larger file that has only grown is checked at those ends alone, so that an update takes no
-# longer as the file grows. A repair that moves any byte, or replaces the file, still shows.
-CHECKED_WHOLE = 256 * 2**20
+# A file that has only grown is checked at those ends and in one block of this size, each in turn,
+# so that an update takes no longer as the file grows.
+BLOCK = 256 * 2**20
 SETTLED_SECONDS = 86_400  # after which a last line with no line end is taken to be whole
 
 
@@ -36,6 +36,8 @@ class Bookmark:
     tail: int = 0
     checksum: int = 0
     waiting: bool = False  # whether half a line was left
+    blocks: tuple[tuple[int, int], ...] = ()  # `read` and `checksum` at the end of each full one
+    turn: int = 0  # which block is checked next
 
 
 class Cursor(BaseModel):
@@ -92,7 +94,7 @@ class Bookmarks:
         for size in sorted(self._by_head, reverse=True):
             for mark in self._by_head[size].get(zlib.crc32(head[:size]), []):
                 if _begins_with(file, stamp, mark):
-                    return mark
+                    return replace(mark, turn=(mark.turn + 1) % (len(mark.blocks) + 1))
         return Bookmark(file.name, stamp)
 
 
@@ -122,17 +124,21 @@ def _stamp(file: File) -> tuple[int, int, int, int]:
 
 
 def _begins_with(file: File, stamp: tuple[int, int, int, int], mark: Bookmark) -> bool:
+    bounds = [(0, 0), *mark.blocks, (mark.read, mark.checksum)]
     if not file.codec:
         if stamp[1] < mark.read:
             return False
-        has_grown = stamp[0] == mark.stamp[0] and stamp[1] > mark.stamp[1]
-        if stamp == mark.stamp or (has_grown and mark.read > CHECKED_WHOLE):
+        if stamp == mark.stamp:
             return _tail(file, mark.read) == mark.tail
-    checksum, left = 0, mark.read
-    with file.open_bytes() as stream:
-        while chunk := stream.read(min(left, _CHUNK)):
-            checksum, left = zlib.crc32(chunk, checksum), left - len(chunk)
-    return (checksum, left) == (mark.checksum, 0)
+        if stamp[0] == mark.stamp[0] and stamp[1] > mark.stamp[1]:
+            if _tail(file, mark.read) != mark.tail:
+                return False
+            bounds = bounds[mark.turn : mark.turn + 2]
+    (start, checksum), (end, expected) = bounds[0], bounds[-1]
+    with file.open_bytes(Span(start, end)) as stream:
+        while chunk := stream.read(_CHUNK):
+            start, checksum = start + len(chunk), zlib.crc32(chunk, checksum)
+    return (start, checksum) == (end, expected)
 
 
 def _tail(file: File, end: int) -> int:
@@ -141,8 +147,10 @@ def _tail(file: File, end: int) -> int:
 
 
 def _extended(mark: Bookmark, stream: IO[bytes]) -> Bookmark:
-    read, lines, checksum = mark.read, mark.lines, mark.checksum
-    while chunk := stream.read(_CHUNK):
+    read, lines, checksum, blocks = mark.read, mark.lines, mark.checksum, mark.blocks
+    while chunk := stream.read(min(_CHUNK, BLOCK)):
         read, checksum = read + len(chunk), zlib.crc32(chunk, checksum)
         lines += chunk.count(b"\n") or chunk.count(b"\r")
-    return replace(mark, read=read, lines=lines, checksum=checksum)
+        if read // BLOCK > len(blocks):
+            blocks += ((read, checksum),)
+    return replace(mark, read=read, lines=lines, checksum=checksum, blocks=blocks)

@@ -93,7 +93,7 @@ def test_a_changed_file_is_read_again_whole(changed, follower):
 
 
 def test_the_bytes_read_do_not_grow_with_the_history(follower, monkeypatch):
-    monkeypatch.setattr(cursor, "CHECKED_WHOLE", 10_000)
+    monkeypatch.setattr(cursor, "BLOCK", 10_000)
     monkeypatch.setattr(streams.read_block, "__defaults__", (10_000,))
     sizes, read = [], streams._Reader.readinto
     monkeypatch.setattr(streams._Reader, "readinto", lambda *a: sizes.append(read(*a)) or sizes[-1])
@@ -107,6 +107,20 @@ def test_the_bytes_read_do_not_grow_with_the_history(follower, monkeypatch):
         assert follower.new.audit.examples == {"no item id": [f"{follower.file}:{history + 11}"]}
         costs.append(sum(sizes))
     assert costs[1] < 1.05 * costs[0]
+
+
+def test_a_repair_in_place_is_noticed_in_a_large_file_that_keeps_growing(follower, monkeypatch):
+    monkeypatch.setattr(cursor, "BLOCK", 10_000)
+    follower.file.write_bytes(text := HEAD + lines(3000))
+    follower.read()
+    with follower.file.open("r+b") as file:
+        file.seek(text.index(b"\n", len(text) // 2) + 1)
+        file.write(b"z")
+    counts = []
+    for row in range(3000, 3001 + len(text) // 10_000):
+        append(follower.file, lines(row, row + 1))
+        counts.append(len(follower.read()))
+    assert counts.count(1) == len(counts) - 1 and max(counts) > 3000
 
 
 def test_an_unfinished_file_waits_but_not_forever(follower):
