@@ -30,6 +30,7 @@ def seconds_each(action: Callable[[], object], calls: int) -> float:
 
 def time_steps(folder: Path, preset: str, steps: int, items: int | None = None) -> dict[str, float]:
     """Time the parts of training, on the given data or on its sessions with `items` made up."""
+    from keras.callbacks import LambdaCallback
     from keras.ops import take
 
     from dsan_tf import DSAN, PreparedData
@@ -44,11 +45,11 @@ def time_steps(folder: Path, preset: str, steps: int, items: int | None = None) 
         drawn = np.random.default_rng(0).integers(items, size=data.manifest.items)
         rows = np.append(-1, drawn).astype(np.int32)
         batches = batches.map(lambda x, y: (take(rows, x["item"] + 1), take(rows, y + 1)))
-    model.fit(batches, steps_per_epoch=2, verbose=0)
-    start = time.perf_counter()
-    model.fit(batches, steps_per_epoch=steps, verbose=0)
+    ends: list[float] = []
+    clock = LambdaCallback(on_train_batch_end=lambda *_, **__: ends.append(time.perf_counter()))
+    model.fit(batches, steps_per_epoch=steps, callbacks=[clock], verbose=0)
     return {
-        "step": (time.perf_counter() - start) / steps,
+        "step": np.diff(ends)[steps // 4 :].mean(),  # the first ones compile
         "examples": len(next(iter(batches))[1]),
         "input": seconds_each(iter(batches).get_next, len(batches) - 2),
         "gigabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
@@ -98,7 +99,7 @@ def whole(source: Path, work: Path, release: Path | None = None) -> None:
 
 def steady(source: Path, work: Path) -> None:
     data, rows = prepared(source, work, "diginetica"), []
-    for preset, steps in (("default", 150), ("paper", 40)):
+    for preset, steps in (("default", 300), ("paper", 40)):
         found = alone(time_steps, data, preset, steps)
         for title, part in (
             (f"Training `{preset}`", "step"),

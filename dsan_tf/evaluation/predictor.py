@@ -13,6 +13,7 @@ from dsan_tf.data.dataset import scoring_batch_size
 from dsan_tf.data.prefixes import Prefixes
 from dsan_tf.evaluation.metrics import LIST_LENGTH, TopLists
 from dsan_tf.model.encoding import Encoding, ItemValues
+from dsan_tf.model.ops import take_rows
 from dsan_tf.model.reranker import NEVER
 from dsan_tf.model.session_model import SessionModel
 from dsan_tf.retrieval.ranker import Ranker
@@ -53,8 +54,11 @@ class Predictor:
         exclude_seen: bool = False,
     ) -> TopLists:
         """The k best items. A prefix with no known click gets the most popular ones."""
-        hidden = Prefixes.seen if exclude_seen else None
-        scores, items = self.map(_top, prefixes, k, self.model.reranker.active, items=hidden)
+        reranker, hidden = self.model.reranker, Prefixes.seen if exclude_seen else None
+        if reranker.active and not exclude_seen and k <= reranker.size - reranker.own_places:
+            scores, items = self.map(_top_of_shortlist, prefixes, k)
+        else:
+            scores, items = self.map(_top, prefixes, k, reranker.active, items=hidden)
         return self.with_fallback(prefixes, items, scores, popularity)
 
     def with_fallback(
@@ -131,6 +135,14 @@ class Predictor:
 def _top(ranker: Ranker, encoding: Encoding, hidden: tf.Tensor, k: int, _reranks: bool) -> tuple:
     hide = ItemValues(hidden, tf.where(hidden >= 0, NEVER, 0.0)[:, :, None])
     return ranker.top_k(hide.add_to(ranker.scores(encoding)), k)
+
+
+def _top_of_shortlist(ranker: Ranker, encoding: Encoding, _items: tf.Tensor, k: int) -> tuple:
+    """The second stage lowers no score, so this saves a second pass over all items."""
+    shortlist = ranker.shortlist(encoding, ranker.first_scores(encoding))
+    lifts = ranker.model.reranker.corrections(encoding, shortlist).values[:, :, 0]
+    scores, places = tf.math.top_k(shortlist.scores + lifts, k)
+    return scores, tf.cast(take_rows(shortlist.items, places), tf.int64)
 
 
 def _attention(ranker: Ranker, encoding: Encoding, _items: tf.Tensor) -> tuple:

@@ -205,6 +205,7 @@ class Reranker(Float32Layer):
     def __init__(self, size: int, features: Sequence[Features], **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.size = size
+        self.own_places = size // 3  # the most that a session's own items may take from the best
         self.features = list(features)
         self.event_features = EventFeatures()
         self.network = [Table() for _ in range(6)]  # the kernels and biases of three layers

@@ -267,7 +267,7 @@ class Scorer(Trainer):
         `vectors_of` gives the unit vectors of item rows.
         """
         own = encoding.clicks.distinct
-        recent = (own >= 0) & (encoding.clicks.distance <= self.reranker.size // 3)
+        recent = (own >= 0) & (encoding.clicks.distance <= self.reranker.own_places)
         promotion = ItemValues(own, ops.where(recent, _PROMOTION, 0.0)[:, :, None])
         best, items = top_k(scores, self.reranker.size)
         sessions, items = ops.shape(own)[0], ops.cast(items, "int32")
