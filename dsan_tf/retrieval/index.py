@@ -19,6 +19,7 @@ from dsan_tf.retrieval.ops import NEVER, TableReader, is_served, padded, padded_
 _FEWEST_ROWS = 8  # on a CPU, a product of 2 to 7 rows takes a slower path than one of 8
 _SMALL = 250_000  # items, whose vectors are worth holding twice
 _CHUNK = 2**15  # items read at a time, so that no second copy of a large table is made
+_CACHED_ROWS = 4096  # that a search copies out at a time, so that they stay in the cache
 _SMALLEST = 32  # items that a cluster is meant to have
 _BRANCHES, _ROUNDS, _SAMPLE = 64, 8, 256  # of k-means; the sample is for each cluster
 
@@ -107,15 +108,21 @@ class ApproximateIndex:
         rows, items = self.tables["cluster_rows"], self.tables["cluster_items"]
         _, chosen = top_k(_multiply(queries, self.tables["centroids"]), self.tables["probes"])
         starts, ends = (tf.gather(self.tables["cluster_starts"], chosen + n) for n in (0, 1))
-        padding = tf.fill([count], tf.size(items, tf.int64) - 1)
+        padding = tf.size(items, tf.int64) - 1
 
         def scan(turn: tf.Tensor, found: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            # One query at a time, so that the rows it copies stay in the cache.
             _, places = tf.raw_ops.RaggedRange(
                 starts=starts[turn], limits=ends[turn], deltas=np.int64(1)
             )
-            places = tf.concat([places, padding], axis=0)
-            scores = tf.gather(rows, places) @ tf.expand_dims(queries[turn], 1)
+            size, query = tf.size(places) + count, tf.expand_dims(queries[turn], 1)
+            parts = size // _CACHED_ROWS + 1
+            places = tf.concat([places, tf.fill([count + -size % parts], padding)], axis=0)
+            scores = tf.map_fn(
+                tf.autograph.experimental.do_not_convert(lambda at: tf.gather(rows, at) @ query),
+                tf.reshape(places, [parts, -1]),
+                fn_output_signature=tf.float32,
+                parallel_iterations=1,
+            )
             best = tf.math.top_k(tf.reshape(scores, [-1]), count, sorted=False).indices
             best = tf.cast(tf.gather(items, tf.gather(places, best)), tf.int64)
             return turn + 1, tf.tensor_scatter_nd_update(found, [[turn]], [best])
