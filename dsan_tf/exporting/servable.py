@@ -41,15 +41,16 @@ _SCAN_WORTH_SHARING = 200_000  # items in an exact index
 AS_TF_SERVING = ConfigProto(graph_options={"place_pruned_graph": True}, device_count={"GPU": 0})
 
 
-def _low_latency(manifest: ExportManifest) -> ConfigProto:
+def low_latency(all_cores: bool) -> ConfigProto:
     """The graph is a chain of tiny ops, and scheduling them costs more than they do. This runs
-    them in order in the caller's thread, on the CPU. Only a large scan uses every core.
+    them in order in the caller's thread, on the CPU.
+
+    To share a scan among `all_cores` answers one caller sooner, but many callers later.
     """
-    large = manifest.index == "exact" and manifest.items >= _SCAN_WORTH_SHARING
     return ConfigProto(
         graph_options={"place_pruned_graph": True},
         inter_op_parallelism_threads=-1,
-        intra_op_parallelism_threads=0 if large else 1,
+        intra_op_parallelism_threads=0 if all_cores else 1,
         device_count={"GPU": 0},
         experimental={"executor_type": "SINGLE_THREADED_EXECUTOR"},
     )
@@ -87,7 +88,8 @@ class Servable:
         self.folder = folder
         self.manifest = ExportManifest.read(folder)
         self.version = int(folder.name) if folder.name.isdecimal() else self.manifest.version
-        config = config or _low_latency(self.manifest)
+        large = self.manifest.index == "exact" and self.manifest.items >= _SCAN_WORTH_SHARING
+        config = config or low_latency(all_cores=large)
         self._session = tf.compat.v1.Session(graph=tf.Graph(), config=config)
         # Left open at exit, its calls are released after TensorFlow is gone, with a traceback.
         weakref.finalize(self, self._session.close)

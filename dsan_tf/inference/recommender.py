@@ -8,7 +8,7 @@ from dsan_tf.client.endpoint import Endpoint
 from dsan_tf.client.plans import Columns
 from dsan_tf.core.folders import PathLike
 from dsan_tf.exporting.labels import labelled_folder
-from dsan_tf.exporting.servable import Servable
+from dsan_tf.exporting.servable import Servable, low_latency
 from dsan_tf.exporting.tensors import as_lists
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ class Recommender(Endpoint):
         self, models: PathLike, version: int | None = None, *, label: str | None = None
     ) -> None:
         self.folder = labelled_folder(Path(models), version, label)
-        self._model = Servable(self.folder)
+        self._model = Servable(self.folder, config=low_latency(all_cores=True))
         self.manifest, self.version = self._model.manifest, self._model.version
 
     def _caller(self) -> Callable[[str, Columns], Columns]:
