@@ -20,6 +20,7 @@ import pandas as pd
 import typer
 
 from dsan_tf import Client, Recommender, Run, run_nightly, versions
+from dsan_tf.core.memory import forget_models
 from dsan_tf.nightly.running import Runner
 from tests.nightly.helpers import QUICK, append, day, days
 
@@ -50,6 +51,7 @@ def updates(
                 subprocess.run(["dsan", "run", path, "--out", home], capture_output=True)
             else:
                 runner.run()
+                forget_models()  # as `run_every` does
             taken = time.monotonic() - started, _cpu_seconds("self", children=True) - used
             live = versions(home).versions[-1]
             disk = sum(file.stat().st_size for file in home.rglob("*") if file.is_file())

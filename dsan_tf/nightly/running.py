@@ -12,6 +12,7 @@ from typing import Any, Self
 from dsan_tf.client.contract import DEFAULT_K, Ids, check_k, id_texts
 from dsan_tf.core.errors import DsanError
 from dsan_tf.core.folders import MANIFEST, PathLike, scratch
+from dsan_tf.core.memory import forget_models
 from dsan_tf.data.catalog import Catalog
 from dsan_tf.logs.cursor import Cursor
 from dsan_tf.logs.files import Logs
@@ -75,6 +76,8 @@ def run_every(
 ) -> Iterator[Night]:
     """Update a home at each interval, until `stop` is set. A failure is logged and outlived.
 
+    Between updates it clears Keras's global state, so that memory stays level.
+
     Args:
         every: Seconds, or text such as "10m".
         accept, from_scratch: These hold for the first update alone.
@@ -96,6 +99,7 @@ def run_every(
         else:
             accept, applied = False, ids
             yield night
+        forget_models()
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,5 @@
 """Which versions of a models folder are loaded, and which of them answers a request."""
 
-import ctypes
-import gc
 import logging
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +12,7 @@ from tensorflow_serving.apis.model_pb2 import ModelSpec
 from dsan_tf.client.contract import Target, check_name
 from dsan_tf.client.status import ServingError
 from dsan_tf.core.errors import DsanError
+from dsan_tf.core.memory import return_memory
 from dsan_tf.exporting.labels import read_config
 from dsan_tf.exporting.servable import Servable
 from dsan_tf.exporting.versions import check_servable_folder, list_versions
@@ -72,7 +71,7 @@ class ModelManager:
         self.problems = problems
         if self._collections_due:
             self._collections_due -= 1
-            _return_memory()
+            return_memory()
 
     def _choose(self, folders: dict[int, Path], problems: set[str]) -> Loaded:
         """The versions of the config's policy, and those with a label."""
@@ -178,10 +177,3 @@ class ModelManager:
                 f"No model is named {name!r:.100}. This server has {self.name!r}.",
                 StatusCode.NOT_FOUND,
             )
-
-
-def _return_memory() -> None:
-    """A graph is full of reference cycles, and glibc keeps what is freed between lasting blocks."""
-    gc.collect()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
