@@ -9,11 +9,3 @@ def return_memory() -> None:
     gc.collect()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
-
-
-def forget_models() -> None:
-    """TensorFlow caches kernels for each model that it has held: megabytes that are never freed."""
-    import keras
-
-    keras.backend.clear_session(free_memory=False)
-    return_memory()

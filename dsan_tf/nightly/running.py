@@ -12,7 +12,7 @@ from typing import Any, Self
 from dsan_tf.client.contract import DEFAULT_K, Ids, check_k, id_texts
 from dsan_tf.core.errors import DsanError
 from dsan_tf.core.folders import MANIFEST, PathLike, scratch
-from dsan_tf.core.memory import forget_models
+from dsan_tf.core.memory import return_memory
 from dsan_tf.data.catalog import Catalog
 from dsan_tf.logs.cursor import Cursor
 from dsan_tf.logs.files import Logs
@@ -100,6 +100,14 @@ def run_every(
             accept, applied = False, ids
             yield night
         forget_models()
+
+
+def forget_models() -> None:
+    """TensorFlow caches kernels for each model that it has held: megabytes that are never freed."""
+    import keras
+
+    keras.backend.clear_session(free_memory=False)
+    return_memory()
 
 
 @dataclass(frozen=True)
