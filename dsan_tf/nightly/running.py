@@ -1,6 +1,7 @@
 """`run_nightly` and `run_every`: a log in, and a new live version out if the gate agrees."""
 
 import logging
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -104,10 +105,9 @@ def run_every(
 
 def forget_models() -> None:
     """TensorFlow caches kernels for each model that it has held: megabytes that are never freed."""
-    import keras
-
-    keras.backend.clear_session(free_memory=False)
-    return_memory()
+    if keras := sys.modules.get("keras"):  # a job with nothing new has not imported it
+        keras.backend.clear_session(free_memory=False)
+        return_memory()
 
 
 @dataclass(frozen=True)

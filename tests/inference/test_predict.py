@@ -30,7 +30,7 @@ def log(tmp_path):
 
 @pytest.fixture(autouse=True)
 def loaded_once(odd, monkeypatch):
-    monkeypatch.setattr("dsan_tf.inference.recommender.Servable", lambda _: odd._model)
+    monkeypatch.setattr("dsan_tf.inference.recommender.Servable", lambda *_, **__: odd._model)
 
 
 def test_every_session_gets_what_it_would_get_alone(odd_models, log, tmp_path):

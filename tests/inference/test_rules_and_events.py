@@ -128,7 +128,7 @@ def test_the_recommend_command(server, store, ids):
 
 
 def test_predict_and_similar(store, ids, tmp_path, monkeypatch):
-    monkeypatch.setattr("dsan_tf.inference.recommender.Servable", lambda _: store._model)
+    monkeypatch.setattr("dsan_tf.inference.recommender.Servable", lambda *_, **__: store._model)
     a, b, c = ids[:3]
     (tmp_path / "log.csv").write_text(
         "session_id,item_id,event_type,timestamp\n"

@@ -24,6 +24,10 @@ def dsan(*arguments):
     return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).stdout
 
 
+def first_stage_scores(ranker, encoding, _items):
+    return (ranker.top_k(ranker.first_scores(encoding), ranker.model.reranker.size + 1)[0],)
+
+
 def test_stock_clients_get_evaluations_lists_from_dsan_serve(shop_models, shop_run, shop_data):
     # Starting eager execution would take a GPU's memory, and make the call at exit print an error.
     program = """
@@ -75,8 +79,13 @@ main()
     assert urls["grpc"].startswith("grpc://127.0.0.1:")
 
     by_stub = {name: [row for reply in replies for row in reply[name]] for name in by_curl}
+    # The second stage reads the first one's ranks, which rounding may swap within a tie.
+    (first,) = Predictor(shop_run.model).map(first_stage_scores, prefixes)
+    untied = (np.diff(first) < -1e-5).all(axis=1)
+    assert untied.mean() > 0.8
     for reply in (by_stub, by_curl):
         known = np.flatnonzero(reply["known"])  # a fallback's scores are on another scale
+        known = known[untied[known]]
         served = {name: np.array(reply[name])[known] for name in ("items", "scores")}
         assert_same_reply(served, {"items": ids[top.items[known]], "scores": top.scores[known]})
     hits = np.array(by_stub["items"], object) == ids[prefixes.targets][:, None]
