@@ -20,7 +20,8 @@ import pandas as pd
 import typer
 
 from dsan_tf import Client, Recommender, Run, run_nightly, versions
-from dsan_tf.nightly.running import Runner, forget_models
+from dsan_tf.core.memory import forget_models
+from dsan_tf.nightly.running import Runner
 from tests.nightly.helpers import QUICK, append, day, days
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)

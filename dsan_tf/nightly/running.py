@@ -1,7 +1,6 @@
 """`run_nightly` and `run_every`: a log in, and a new live version out if the gate agrees."""
 
 import logging
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -13,7 +12,7 @@ from typing import Any, Self
 from dsan_tf.client.contract import DEFAULT_K, Ids, check_k, id_texts
 from dsan_tf.core.errors import DsanError
 from dsan_tf.core.folders import MANIFEST, PathLike, scratch
-from dsan_tf.core.memory import return_memory
+from dsan_tf.core.memory import forget_models
 from dsan_tf.data.catalog import Catalog
 from dsan_tf.logs.cursor import Cursor
 from dsan_tf.logs.files import Logs
@@ -101,13 +100,6 @@ def run_every(
             accept, applied = False, ids
             yield night
         forget_models()
-
-
-def forget_models() -> None:
-    """TensorFlow caches kernels for each model that it has held: megabytes that are never freed."""
-    if keras := sys.modules.get("keras"):  # a job with nothing new has not imported it
-        keras.backend.clear_session(free_memory=False)
-        return_memory()
 
 
 @dataclass(frozen=True)

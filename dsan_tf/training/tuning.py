@@ -1,6 +1,5 @@
 """`tune`: search on the validation split for better settings, within a budget of time."""
 
-import gc
 import logging
 import math
 import shutil
@@ -22,6 +21,7 @@ from rich.progress import Progress
 
 from dsan_tf.core.errors import DsanError, NotFiniteError
 from dsan_tf.core.folders import PathLike, scratch
+from dsan_tf.core.memory import forget_models
 from dsan_tf.core.validation import override
 from dsan_tf.data.prepared import PreparedData
 from dsan_tf.evaluation.metrics import quality
@@ -247,8 +247,7 @@ class _Search:
     def _fitted(
         self, settings: Settings, *callbacks: keras.callbacks.Callback
     ) -> Iterator[TrainingPipeline]:
-        keras.backend.clear_session()
-        gc.collect()
+        forget_models()
         advance = keras.callbacks.LambdaCallback(
             on_train_batch_end=lambda batch, logs=None: self.bar.update(
                 self._task, completed=self.spent

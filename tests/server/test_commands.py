@@ -82,7 +82,7 @@ main()
     # The second stage reads the first one's ranks, which rounding may swap within a tie.
     (first,) = Predictor(shop_run.model).map(first_stage_scores, prefixes)
     untied = (np.diff(first) < -1e-5).all(axis=1)
-    assert untied.mean() > 0.8
+    assert untied.mean() > 0.95
     for reply in (by_stub, by_curl):
         known = np.flatnonzero(reply["known"])  # a fallback's scores are on another scale
         known = known[untied[known]]

@@ -51,8 +51,7 @@ def world(monkeypatch):
 
     monkeypatch.setattr(tuning, "TrainingPipeline", Pipeline)
     monkeypatch.setattr(tuning, "time", SimpleNamespace(monotonic=lambda: world.now))
-    monkeypatch.setattr(tuning, "gc", SimpleNamespace(collect=lambda: None))
-    monkeypatch.setattr(tuning.keras.backend, "clear_session", lambda: None)
+    monkeypatch.setattr(tuning, "forget_models", lambda: None)
     return world
 
 
